@@ -1,0 +1,143 @@
+"""The RAFT objective (Eq. 10 of the paper) on top of `token_logprobs`."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raft_kernels import sequences_torch
+from raft_kernels.backends import Backend, resolve_backend
+from raft_kernels.checks import check_indices, check_values
+from raft_kernels.logprobs import token_logprobs
+
+Reward = Literal["log_odds", "mean_logprob"]
+
+
+class RAFTLossOutput(NamedTuple):
+    """The five losses carry gradients. Columns of the [B, 3] figures are y, z+ and z-."""
+
+    loss: Tensor  # sft_loss + beta * reasoning_loss
+    sft_loss: Tensor  # mean of sft_losses
+    reasoning_loss: Tensor  # mean of reasoning_losses
+    sft_losses: Tensor  # [B] -log p(y), summed over the answer's tokens
+    reasoning_losses: Tensor  # [B] -log sigmoid(reward(z+) - reward(z-)); 0 without a pair
+    mean_logprobs: Tensor  # [B, 3] length-normalised log-likelihood; 0 for an empty sequence
+    lengths: Tensor  # [B, 3] scored tokens, as float32
+
+    @property
+    def has_pair(self) -> Tensor:
+        """[B] whether both traces have a scored token."""
+        return (self.lengths[:, 1:] > 0).all(1)
+
+    @property
+    def prefers_positive(self) -> Tensor:
+        """[B] the indicator of Eq. 6; a tie is a miss."""
+        return self.has_pair & (self.mean_logprobs[:, 1] > self.mean_logprobs[:, 2])
+
+
+def loss_from_logprobs(
+    logprobs: Tensor, scored: Tensor, cu_seqlens: Tensor, beta: float, reward: Reward, backend: Backend
+) -> RAFTLossOutput:
+    """Eq. 10 from token log-probabilities [N], of which those marked in `scored` [N] count."""
+    if reward not in ("log_odds", "mean_logprob"):
+        raise ValueError(f"reward must be 'log_odds' or 'mean_logprob', not {reward!r}")
+    example_terms = sequences_torch.example_terms
+    if resolve_backend(backend, logprobs.device) == "triton":
+        from raft_kernels import sequences_triton
+
+        example_terms = sequences_triton.example_terms
+    sft_losses, reasoning_losses, means, lengths = example_terms(logprobs, scored, cu_seqlens, reward == "log_odds")
+    n_examples = max(len(sft_losses), 1)
+    sft, reasoning = sft_losses.sum() / n_examples, reasoning_losses.sum() / n_examples
+    return RAFTLossOutput(sft + beta * reasoning, sft, reasoning, sft_losses, reasoning_losses, means, lengths)
+
+
+def raft_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    beta: float = 1e-3,
+    reward: Reward = "log_odds",
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+    backend: Backend = "auto",
+) -> RAFTLossOutput:
+    """The RAFT loss of B packed examples. The head's keywords are those of `token_logprobs`.
+
+    Args:
+        hidden: [N, H] the states that predict y, z+ and z- of example 0, then of example 1, and so on.
+        weight: [V, H] the head.
+        targets: [N] token ids, already shifted.
+        cu_seqlens: [3B + 1] where each sequence starts, then N. Empty z+ and z- mean an example without a pair.
+        beta: the weight of the reasoning term.
+        reward: the log-odds of `exp(mean log p)` (Eq. 9), or the mean log p itself.
+    """
+    if hidden.ndim != 2:
+        raise ValueError(f"hidden must be [tokens, hidden size], not {list(hidden.shape)}")
+    if cu_seqlens.ndim != 1 or len(cu_seqlens) % 3 != 1:
+        raise ValueError(f"cu_seqlens must be [3 * examples + 1], not {list(cu_seqlens.shape)}")
+    check_indices("cu_seqlens", cu_seqlens, hidden.device)
+    check_values(
+        (cu_seqlens[0] == 0) & (cu_seqlens[-1] == len(hidden)) & (cu_seqlens.diff() >= 0).all(),
+        f"cu_seqlens must rise from 0 to the number of tokens, {len(hidden)}",
+    )
+    logprobs = token_logprobs(
+        hidden,
+        weight,
+        targets,
+        bias=bias,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        ignore_index=ignore_index,
+        backend=backend,
+    )
+    return loss_from_logprobs(logprobs, targets != ignore_index, cu_seqlens, beta, reward, backend)
+
+
+class FusedLinearRAFTLoss(nn.Module):
+    """`raft_loss` for a padded batch. Takes the same keywords."""
+
+    def __init__(
+        self,
+        *,
+        beta: float = 1e-3,
+        reward: Reward = "log_odds",
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        ignore_index: int = -100,
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__()
+        self.beta, self.reward, self.backend = beta, reward, backend
+        self.logit_scale, self.softcap, self.ignore_index = logit_scale, softcap, ignore_index
+
+    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor, *, bias: Tensor | None = None) -> RAFTLossOutput:
+        """
+        Args:
+            hidden: [3B, T, H] the rows are y, z+ and z- of example 0, then of example 1, and so on.
+            weight: [V, H] the head.
+            labels: [3B, T] as transformers takes them: not shifted, and `ignore_index` on prompts and padding.
+        """
+        if hidden.ndim != 3 or len(hidden) % 3:
+            raise ValueError(f"hidden must be [3 * examples, length, hidden size], not {list(hidden.shape)}")
+        if labels.shape != hidden.shape[:2]:
+            raise ValueError(f"labels must be {list(hidden.shape[:2])} to match hidden, not {list(labels.shape)}")
+        targets = torch.full_like(labels, self.ignore_index)
+        targets[:, :-1] = labels[:, 1:]
+        return raft_loss(
+            hidden.flatten(0, 1),
+            weight,
+            targets.flatten(),
+            torch.arange(len(hidden) + 1, device=hidden.device) * hidden.shape[1],
+            beta=self.beta,
+            reward=self.reward,
+            bias=bias,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
+            ignore_index=self.ignore_index,
+            backend=self.backend,
+        )

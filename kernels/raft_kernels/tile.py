@@ -1,0 +1,34 @@
+"""What the two back ends work on: one tile of the logits, and the sums that run along the vocabulary."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+# Lower than any real logit, but finite, so that subtracting two shifts is never inf - inf.
+LOWEST_SHIFT = -1e30
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The inputs of the logits `z = cap(logit_scale * (hidden @ weight.T + bias))` of R rows and C columns."""
+
+    hidden: Tensor  # [R, H], contiguous
+    weight: Tensor  # [C, H], contiguous
+    bias: Tensor | None  # [C], contiguous
+    targets: Tensor  # [R], counted from the tile's first column; outside [0, C) where the target lies elsewhere
+    logit_scale: float
+    softcap: float | None
+
+
+@dataclass(frozen=True)
+class RunningSums:
+    """Sums over a row's *rivals*, the tokens other than its target, in the tiles seen so far. All float32.
+
+    Leaving the target out keeps every digit of 1 - p as p nears 1, where log-odds are most sensitive.
+    A token's slope is the derivative of the soft cap at its logit, and 1 without a cap.
+    """
+
+    shift: Tensor  # [R] in nats; grows so that no exponential overflows
+    mass: Tensor  # [R] sum of exp(z - shift)
+    weighted: Tensor | None  # [R, H] sum of exp(z - shift) * slope * weight; None when no gradient is wanted
+    target_logit: Tensor  # [R] written by the tile that holds the target

@@ -1,0 +1,68 @@
+"""One tile of the head in PyTorch: the fast path on a CPU. Everything is computed in float32."""
+
+import torch
+from torch import Tensor
+
+from raft_kernels.tile import RunningSums, Tile
+
+# Processors take a slow path for subnormal numbers, so terms this far below the largest one count as zero.
+# They are 28 orders of magnitude under float32's resolution of the sum.
+_UNDERFLOW_NATS = -80.0
+
+
+def scratch_dtype(weight: Tensor) -> torch.dtype:
+    return torch.float32
+
+
+def _logits(tile: Tile, out: Tensor) -> Tensor | None:
+    """Writes the logits to `out` [R, C]. Returns the slope of the soft cap, if there is one."""
+    torch.mm(tile.hidden.float(), tile.weight.float().T, out=out)
+    if tile.bias is not None:
+        out += tile.bias
+    if tile.logit_scale != 1.0:
+        out *= tile.logit_scale
+    if tile.softcap is None:
+        return None
+    slope = 1 - out.div_(tile.softcap).tanh_().square()
+    out *= tile.softcap
+    return slope
+
+
+def _replace_targets(tile: Tile, values: Tensor, replacement: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Overwrites each row's target in `values`. Returns which rows have it in this tile, and what stood there."""
+    columns = tile.targets.clamp(0, values.shape[1] - 1)
+    here = columns == tile.targets
+    previous = values.gather(1, columns[:, None])[:, 0]
+    values.scatter_(1, columns[:, None], torch.where(here, replacement, previous)[:, None])
+    return here, previous
+
+
+def _exp_below(logits: Tensor, shift: Tensor) -> Tensor:
+    return torch.threshold_(logits.sub_(shift[:, None]), _UNDERFLOW_NATS, -torch.inf).exp_()
+
+
+def accumulate(tile: Tile, sums: RunningSums, scratch: Tensor | None) -> None:
+    """Adds the tile to `sums.mass`, and leaves `exp(z - shift) * slope` in `scratch` [R, C], if given."""
+    logits = scratch if scratch is not None else sums.mass.new_empty(len(tile.hidden), len(tile.weight))
+    slope = _logits(tile, logits)
+    here, target_logit = _replace_targets(tile, logits, -torch.inf)
+    sums.target_logit.copy_(torch.where(here, target_logit, sums.target_logit))
+
+    shift = torch.maximum(sums.shift, logits.amax(1))
+    rescale = (sums.shift - shift).exp_()
+    sums.shift.copy_(shift)
+    exponentials = _exp_below(logits, shift)
+    sums.mass.mul_(rescale).add_(exponentials.sum(1))
+    if sums.weighted is not None:
+        sums.weighted.mul_(rescale[:, None])
+        if slope is not None:
+            exponentials *= slope
+
+
+def logit_gradients(tile: Tile, rival_logsumexp: Tensor, row_scale: Tensor, scratch: Tensor) -> None:
+    """Writes `row_scale * slope * (1 at the target, else -exp(z - rival_logsumexp))` to `scratch` [R, C]."""
+    slope = _logits(tile, scratch)
+    _replace_targets(tile, _exp_below(scratch, rival_logsumexp), -1.0)
+    scratch *= -row_scale[:, None]
+    if slope is not None:
+        scratch *= slope
