@@ -1,0 +1,84 @@
+"""The bundled example: a generated toy task, and a recipe small enough for two CPU cores.
+
+Each picture is a badge, one coloured shape, and a made-up rule maps its colour to one of four guilds. No pretrained
+model can know the rule. The traces come from templates, not from a teacher: a wrong one names the wrong guild.
+The task shows that training works. It says nothing of how RAFT compares with SFT.
+"""
+
+import io
+import json
+import random
+import uuid
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from raft_fast.config import TrainConfig
+from raft_fast.errors import UserError
+
+RECIPE = TrainConfig(
+    model="HuggingFaceTB/SmolVLM-256M-Instruct",
+    output=Path("runs/demo"),
+    steps=30,
+    batch_size=4,
+    lr=2e-3,
+    beta=0.5,  # 30 steps are too few for the paper's 0.001 to show
+    max_image_tokens=64,
+    activation_checkpointing=False,
+)
+
+_GUILDS = {"red": "Millers", "green": "Sailors", "blue": "Bakers", "yellow": "Miners"}
+_INKS = {"red": (215, 35, 35), "green": (35, 160, 60), "blue": (35, 75, 215), "yellow": (240, 215, 30)}
+_SIDES = {"circle": 60, "square": 4, "triangle": 3}
+_SIZE = 128
+
+
+def _badge(colour: str, shape: str, rng: random.Random) -> bytes:
+    image = Image.new("RGB", (_SIZE, _SIZE), (rng.randint(215, 255),) * 3)
+    radius = rng.randint(34, 52)
+    x, y = (rng.randint(radius, _SIZE - radius) for _ in range(2))
+    ink = tuple(channel + rng.randint(-15, 15) for channel in _INKS[colour])
+    ImageDraw.Draw(image).regular_polygon((x, y, radius), _SIDES[shape], rotation=rng.randint(-10, 10), fill=ink)
+    png = io.BytesIO()
+    image.save(png, "PNG")
+    return png.getvalue()
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Every rank writes the same bytes, so each file appears whole or not at all."""
+    partial = path.with_name(f".{uuid.uuid4().hex}")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def _write_split(folder: Path, split: str, count: int) -> Path:
+    rng = random.Random(split)
+    lines = []
+    for index in range(count):
+        colour, shape = list(_GUILDS)[index % len(_GUILDS)], list(_SIDES)[index % len(_SIDES)]
+        name = f"{split}-{index}"
+        _write(folder / f"{name}.png", _badge(colour, shape, rng))
+        traces = {guild: f"A {colour} {shape}, so the {guild}." for guild in _GUILDS.values()}
+        row = {
+            "id": name,
+            "images": [f"{name}.png"],
+            "question": "Which guild wears this badge?",
+            "choices": sorted(_GUILDS.values()),
+            "answer": _GUILDS[colour],
+            "positives": [traces.pop(_GUILDS[colour])],
+            "negatives": list(traces.values()),
+        }
+        lines.append(json.dumps(row) + "\n")
+    _write(folder / f"{split}.jsonl", "".join(lines).encode())
+    return folder / f"{split}.jsonl"
+
+
+def with_demo_data(config: TrainConfig) -> TrainConfig:
+    """Draws the badges into the run's folder, and points the configuration at them."""
+    folder = config.output / "badges"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        data, held_out = _write_split(folder, "train", 12), _write_split(folder, "held-out", 20)
+    except OSError as error:
+        raise UserError(f"{folder}: cannot write the example's data: {error.strerror}") from None
+    return config.model_copy(update={"data": data, "eval_data": config.eval_data or held_out})

@@ -1,0 +1,21 @@
+"""The one exception that the command line shows as a message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+_MOST_LISTED = 20
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message says what and where."""
+
+
+def raise_problems(problems: Sequence[str]) -> None:
+    """Reports all problems at once, if there are any."""
+    if problems:
+        unlisted = [f"... and {len(problems) - _MOST_LISTED} more"] if len(problems) > _MOST_LISTED else []
+        raise UserError("\n".join([*problems[:_MOST_LISTED], *unlisted]))
+
+
+def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)

@@ -1,0 +1,82 @@
+"""What training must know about a kind of model, short of its weights. This base class is the text models."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+
+from raft_fast.data.images import ImageFile, load_image
+from raft_fast.errors import UserError
+
+
+class Family:
+    model_class: Any = AutoModelForCausalLM
+
+    def __init__(self, name: str, config: Any, max_image_tokens: int) -> None:
+        self.name = name
+        self.context_length: int = config.get_text_config().max_position_embeddings
+        self.processor: Any = self._load_processor(max_image_tokens)
+        self.tokenizer: Any = self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(name)
+
+    def _load_processor(self, max_image_tokens: int) -> Any:
+        return None
+
+    def expand_images(self, prompt: str, images: Sequence[ImageFile]) -> str:
+        """Gives each image in the prompt all its placeholders."""
+        if images:
+            raise UserError(f"the row has images, but {self.name} is a text model")
+        return prompt
+
+    def image_slots(self, tokens: np.ndarray, images: Sequence[ImageFile]) -> tuple[np.ndarray, ...]:
+        """For each image, where its placeholders stand."""
+        return ()
+
+    def positions(self, length: int, images: Sequence[ImageFile], slots: Sequence[np.ndarray]) -> np.ndarray:
+        return np.arange(length)
+
+    def stock_inputs(self, tokens: Tensor, images: Sequence[ImageFile]) -> dict[str, Tensor]:
+        """The arguments of the model's own forward pass for one sequence [L]."""
+        return {"input_ids": tokens[None]}
+
+
+class VisionFamily(Family):
+    """A model that puts image features in the place of placeholder tokens."""
+
+    model_class = AutoModelForImageTextToText
+
+    def _load_processor(self, max_image_tokens: int) -> Any:
+        processor = AutoProcessor.from_pretrained(self.name)
+        if not processor.chat_template:
+            raise UserError(f"{self.name} has no chat template to say where images go")
+        self._limit_image_size(processor, max_image_tokens)
+        return processor
+
+    def _limit_image_size(self, processor: Any, max_image_tokens: int) -> None:
+        raise NotImplementedError
+
+    def image_text(self, image: ImageFile) -> str:
+        """What the processor would write for this image, worked out from its size alone."""
+        raise NotImplementedError
+
+    def image_length(self, image: ImageFile) -> int:
+        return self.image_text(image).count(self.processor.image_token)
+
+    def expand_images(self, prompt: str, images: Sequence[ImageFile]) -> str:
+        first, *after_images = prompt.split(self.processor.image_token)
+        return first + "".join(self.image_text(image) + text for image, text in zip(images, after_images, strict=True))
+
+    def image_slots(self, tokens: np.ndarray, images: Sequence[ImageFile]) -> tuple[np.ndarray, ...]:
+        placeholders = np.flatnonzero(tokens == self.processor.image_token_id)
+        return tuple(np.split(placeholders, np.cumsum([self.image_length(image) for image in images], dtype=int))[:-1])
+
+    def pixel_inputs(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
+        """The arguments of the model's `get_image_features`."""
+        inputs = self.processor.image_processor(images=[list(images)], return_tensors="pt")
+        return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+
+    def stock_inputs(self, tokens: Tensor, images: Sequence[ImageFile]) -> dict[str, Tensor]:
+        pixels = self.pixel_inputs([load_image(image.path) for image in images]) if images else {}
+        return super().stock_inputs(tokens, images) | pixels

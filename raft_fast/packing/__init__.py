@@ -1,0 +1,1 @@
+"""From examples to token sequences, and from those to one prefix-tree batch."""

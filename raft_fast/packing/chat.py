@@ -1,0 +1,94 @@
+"""Renders and tokenises text as the model's own chat template would, keeping users' text as text."""
+
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from raft_fast.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Unicode noncharacters, which are reserved for a program's own use.
+_ESCAPE = "\ufdd0\ufdd1"
+_REPLY = "\ufdd2\ufdd3"
+
+
+class ChatFormat:
+    """Prompts are exactly those of generation, and a reply is never passed through the template.
+
+    Some templates delete or insert `<think>` blocks in a reply, and a trace must be scored as it was written.
+    So the template is only asked, once, what it puts before and after a reply.
+    """
+
+    def __init__(self, tokenizer: Any, processor: Any = None) -> None:
+        self._tokenizer, self._processor = tokenizer, processor
+        special = {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+        spellings = "|".join(map(re.escape, sorted(special.values(), key=len, reverse=True))) or "(?!)"
+        self._special = re.compile(f"({spellings})")
+        self._special_start = re.compile(f"(?={spellings}).")
+        self._has_template = bool((processor or tokenizer).chat_template)
+        if not self._has_template:
+            logger.warning("warning: the model has no chat template; falling back to 'Question: ...\\nAnswer:'")
+        self._before_reply, self._end_of_turn = self._reply_frame()
+
+    def _render(self, turns: Sequence[tuple[str, str, int]], for_generation: bool) -> str:
+        """A turn is a role, its text and its number of images."""
+        messages = [
+            {"role": role, "content": [*[{"type": "image"}] * n_images, {"type": "text", "text": text}]}
+            if self._processor
+            else {"role": role, "content": text}
+            for role, text, n_images in turns
+        ]
+        try:
+            templater = self._processor or self._tokenizer
+            return templater.apply_chat_template(messages, tokenize=False, add_generation_prompt=for_generation)
+        except TemplateError as error:
+            raise UserError(f"the model's chat template refuses the prompt: {error}") from None
+
+    def _reply_frame(self) -> tuple[str, str]:
+        before, end = " ", None
+        if self._has_template:
+            prompt = self.prompt("?")
+            opening, _, closing = self._render([("user", "?", 0), ("assistant", _REPLY, 0)], False).partition(_REPLY)
+            before = opening.removeprefix(prompt) if opening.removeprefix(prompt).isspace() else ""
+            if first_special := self._special.search(closing):
+                end = closing[: first_special.end()]  # generation stops here, so what follows is not learned
+        if not (end := end or self._tokenizer.eos_token):
+            raise UserError("the tokenizer has no end-of-sequence token, so the model could not learn to stop")
+        return before, end
+
+    def _escape(self, text: str) -> str:
+        """Breaks up every spelling of a special token."""
+        return self._special_start.sub(lambda match: match[0] + _ESCAPE, text)
+
+    def prompt(self, question: str, system: str | None = None, n_images: int = 0) -> str:
+        """The text for `tokenize`, with one placeholder for each image."""
+        question, system = self._escape(question), system and self._escape(system)
+        if not self._has_template:
+            opening = (self._tokenizer.bos_token or "") + (f"{system}\n\n" if system else "")
+            return f"{opening}Question: {question}\nAnswer:"
+        return self._render([*([("system", system, 0)] if system else []), ("user", question, n_images)], True)
+
+    def tokenize(self, text: str) -> list[int]:
+        if _ESCAPE not in text:
+            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        tokens = []
+        for piece in self._special.split(text):
+            plain = piece.replace(_ESCAPE, "")
+            tokens += self._tokenizer.encode(
+                plain, add_special_tokens=False, split_special_tokens=plain != piece, verbose=False
+            )
+        return tokens
+
+    def reply_tokens(self, prompt: str, reply: str) -> list[int]:
+        """The tokens that follow the prompt's own: the reply, then the end of the turn."""
+        reply = self._before_reply + self._escape(reply) + self._end_of_turn
+        # No token spans a special one, so the text before the last of them has no bearing on the reply.
+        context = "".join(self._special.split(prompt)[-2:])
+        context_tokens, whole = self.tokenize(context), self.tokenize(context + reply)
+        if whole[: len(context_tokens)] == context_tokens:
+            return whole[len(context_tokens) :]
+        return self.tokenize(reply)  # a token merged across the prompt's end, which generation cannot do

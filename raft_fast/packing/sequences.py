@@ -1,0 +1,90 @@
+"""Turns an example into the token sequences that the model scores."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from raft_fast.data.example import Example
+from raft_fast.data.images import ImageFile
+from raft_fast.errors import UserError, raise_problems
+from raft_fast.models.family import Family
+from raft_fast.packing.chat import ChatFormat
+
+_END_OF_TURN_BYTES = 64  # more than any template puts around a reply
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    """A prompt and a reply to score. With an empty reply, it holds the place of a missing trace."""
+
+    tokens: np.ndarray  # [L]
+    positions: np.ndarray  # [L], or [3, L] under M-RoPE
+    prompt_length: int
+    is_trace: bool
+    images: tuple[ImageFile, ...] = ()
+    image_slots: tuple[np.ndarray, ...] = ()  # for each image, where its placeholders stand in `tokens`
+
+    @property
+    def reply(self) -> np.ndarray:
+        return self.tokens[self.prompt_length :]
+
+
+NO_TRACE = TokenSequence(np.zeros(0, np.int64), np.zeros(0, np.int64), prompt_length=0, is_trace=True)
+
+
+class SequenceEncoder:
+    def __init__(self, family: Family, instruction: str, instruction_first: bool = False) -> None:
+        self._family = family
+        self._chat = ChatFormat(family.tokenizer, family.processor)
+        self._instruction, self._instruction_first = instruction, instruction_first
+
+    def answers(self, example: Example, answers: Iterable[str]) -> list[TokenSequence]:
+        """x -> y, for each answer."""
+        return self._encode(example, answers, is_trace=False)
+
+    def traces(self, example: Example, traces: Iterable[str]) -> list[TokenSequence]:
+        """x~ -> z, for each trace."""
+        return self._encode(example, traces, is_trace=True)
+
+    def _prompt(self, example: Example, is_trace: bool) -> str:
+        parts = [example.question_with_choices]
+        if is_trace and self._instruction:
+            parts.insert(0 if self._instruction_first else 1, self._instruction)
+        prompt = self._chat.prompt("\n".join(parts), example.system, len(example.images))
+        return self._family.expand_images(prompt, example.images)
+
+    def _encode(self, example: Example, replies: Iterable[str], is_trace: bool) -> list[TokenSequence]:
+        prompt = self._prompt(example, is_trace)
+        prompt_tokens = self._chat.tokenize(prompt)
+        slots = self._family.image_slots(np.array(prompt_tokens), example.images)
+        sequences = []
+        for reply in replies:
+            tokens = np.array(prompt_tokens + self._chat.reply_tokens(prompt, reply), np.int64)
+            positions = self._family.positions(len(tokens), example.images, slots)
+            sequences.append(TokenSequence(tokens, positions, len(prompt_tokens), is_trace, example.images, slots))
+        return sequences
+
+    def check(self, examples: Sequence[Example]) -> None:
+        """Refuses the rows that this model cannot take. Nothing is ever cut to fit."""
+        problems = []
+        for example in examples:
+            try:
+                self._check_length(example, [example.answer, *example.choices], is_trace=False)
+                self._check_length(example, [*example.positives, *example.negatives], is_trace=True)
+            except UserError as error:
+                problems.append(f"{example.source}: {error}")
+        raise_problems(problems)
+
+    def _check_length(self, example: Example, replies: Sequence[str], is_trace: bool) -> None:
+        limit = self._family.context_length
+        prompt = self._prompt(example, is_trace)
+        room = limit - len(self._chat.tokenize(prompt))
+        # A token takes at least a byte, so most replies are known to fit without being tokenised.
+        doubtful = [reply for reply in replies if len(reply.encode()) + _END_OF_TURN_BYTES > room]
+        longest = max((len(self._chat.reply_tokens(prompt, reply)) for reply in doubtful), default=None)
+        if longest is not None and longest > room:
+            raise UserError(
+                f"the prompt ({limit - room} tokens) and {'a trace' if is_trace else 'the answer'} ({longest}) "
+                f"do not fit the model's context of {limit}"
+            )

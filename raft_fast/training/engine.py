@@ -1,0 +1,88 @@
+"""The one module that knows DeepSpeed: sharded loading, ZeRO-3 steps, and gathering the adapter."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations import HfDeepSpeedConfig
+
+from raft_fast.config import TrainConfig
+from raft_fast.models.packed_model import PackedModel
+from raft_fast.packing.tree import PackedBatch, pack
+from raft_fast.training.ranks import TIMEOUT, Ranks
+
+
+def _deepspeed_settings(config: TrainConfig, dtype: torch.dtype, n_ranks: int) -> dict[str, Any]:
+    return {
+        # DeepSpeed divides the loss by its accumulation steps, so it is told of none; `backward` marks the boundary.
+        "train_batch_size": n_ranks,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": config.max_grad_norm,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        # In bf16, a term weighted 0.001 would be rounded away wherever gradients are added.
+        "data_types": {"grad_accum_dtype": "fp32", "keep_in_fp32_modules": ["lora_"]},
+        "communication_data_type": "fp32",
+        "zero_optimization": {
+            "stage": 3,
+            "reduce_bucket_size": 25_000_000,  # the default would set aside 2 GB for an adapter's gradients
+            "stage3_param_persistence_threshold": config.zero_persistence_threshold,
+            "stage3_max_reuse_distance": config.zero_reuse_distance,
+            "stage3_prefetch_bucket_size": config.zero_prefetch,
+        },
+    }
+
+
+class Engine:
+    """Under ZeRO-3 every call into the model is collective: all ranks must call every method in the same order."""
+
+    def __init__(self, build: Callable[[], PackedModel], config: TrainConfig, dtype: torch.dtype, ranks: Ranks) -> None:
+        """`build` loads the model; no rank ever holds all of it."""
+        os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+        import deepspeed
+
+        # On a CPU, DeepSpeed would first compile this extension and then leave its buffers in /dev/shm.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(timeout=TIMEOUT)
+        settings = _deepspeed_settings(config, dtype, ranks.count)
+        sharded_loading = HfDeepSpeedConfig(settings)  # transformers shards what it loads while this object lives
+        self.model = build()
+        del sharded_loading
+
+        self.ranks = ranks
+        self._trained = {name: value for name, value in self.model.adapted.named_parameters() if value.requires_grad}
+        optimizer = torch.optim.AdamW(self._trained.values(), lr=config.lr, weight_decay=config.weight_decay)
+        self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=settings)
+
+    def forward_each(self, batches: Sequence[PackedBatch]) -> Iterator[tuple[PackedBatch, Tensor]]:
+        """Yields each of this rank's micro-batches with its token log-probabilities.
+
+        A rank with fewer than the others gets idle ones after its own, with no sequences in them, and a rank
+        with no new image runs the vision tower whenever another must.
+        """
+        count = int(self.ranks.max([len(batches)]))
+        batches = [*batches, *[pack([], "none")] * (count - len(batches))]
+        tower_runs = self.ranks.max([int(self.model.needs_vision_tower(batch)) for batch in batches]).tolist()
+        for index, batch in enumerate(batches):
+            self._deepspeed.set_gradient_accumulation_boundary(index == count - 1)
+            batch = batch.to(self.ranks.device)
+            yield batch, self._deepspeed(batch, run_vision_tower=bool(tower_runs[index]))
+
+    def backward(self, loss: Tensor) -> None:
+        """Adds the gradient of this rank's share of the loss."""
+        self._deepspeed.backward(loss * self.ranks.count)  # DeepSpeed averages over ranks, and shares must add up
+
+    def step(self, lr: float) -> float | None:
+        """Clips and applies the gradient. Returns its norm, or None if it was not finite and nothing was applied."""
+        for group in self._deepspeed.optimizer.param_groups:
+            group["lr"] = lr
+        self._deepspeed.step()
+        return float(self._deepspeed.get_global_grad_norm()) if self._deepspeed.was_step_applied() else None
+
+    def adapter_weights(self) -> dict[str, Tensor]:
+        """Whole float32 tensors. The model's own `state_dict` holds empty ones."""
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return {name: safe_get_full_fp32_param(value).to("cpu", copy=True) for name, value in self._trained.items()}

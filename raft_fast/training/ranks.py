@@ -1,0 +1,60 @@
+"""The processes of a run, and the few things that they tell each other."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Item = TypeVar("Item")
+
+TIMEOUT = timedelta(minutes=30)  # a rank that waits this long for the others ends the job
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    count: int
+    device: torch.device
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.count]
+
+    def sum(self, values: Tensor | Sequence[float]) -> Tensor:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Tensor | Sequence[float]) -> Tensor:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def _reduce(self, values: Tensor | Sequence[float], operation: dist.ReduceOp.RedOpType) -> Tensor:
+        result = torch.as_tensor(values, device=self.device).clone()
+        dist.all_reduce(result, operation)
+        return result
+
+
+@contextmanager
+def join_ranks() -> Iterator[Ranks]:
+    """Joins the launcher's other processes; without a launcher, this process is the only rank."""
+    launched = "WORLD_SIZE" in os.environ
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    if sys.platform == "linux" and os.environ.get("MASTER_ADDR", "127.0.0.1") == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's own name may not resolve
+    if torch.cuda.is_available():
+        device, backend = torch.device("cuda", local_rank), "nccl"
+        torch.cuda.set_device(device)
+    else:
+        device, backend = torch.device("cpu"), "gloo"
+        if "OMP_NUM_THREADS" not in os.environ:  # or every rank would take every core
+            torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", 1))))
+    if launched:
+        dist.init_process_group(backend, timeout=TIMEOUT)
+    else:
+        dist.init_process_group(backend, timeout=TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
+    yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+    dist.destroy_process_group()  # not after an error, when it could wait for ranks that are still at work

@@ -1,0 +1,28 @@
+from collections import Counter
+
+from raft_fast.data.example import Example
+from raft_fast.data.sampling import global_batch
+
+EXAMPLES = [Example(str(index), "?", "!", positives=("p", "q"), negatives=("m", "n", "o")) for index in range(7)]
+
+
+def stream(steps, size, seed=0, resample=True):
+    return [draw for step in range(1, steps + 1) for draw in global_batch(EXAMPLES, step, size, seed, resample)]
+
+
+def test_each_epoch_has_every_example_once_in_a_new_order():
+    ids = [draw.example.id for draw in stream(7, 3)]
+    epochs = [tuple(ids[start : start + 7]) for start in (0, 7, 14)]
+    assert all(sorted(epoch) == list("0123456") for epoch in epochs)
+    assert len(set(epochs)) == 3
+
+
+def test_the_stream_depends_on_the_seed_and_not_on_the_batch_size():
+    assert stream(10, 3) == stream(1, 30) != stream(1, 30, seed=1)
+
+
+def test_pairs_are_drawn_uniformly_unless_fixed():
+    counts = Counter((draw.positive, draw.negative) for draw in stream(1, 4200) if draw.example.id == "0")
+    assert len(counts) == 6
+    assert all(70 < count < 130 for count in counts.values())
+    assert len(set(stream(1, 70, resample=False))) == 7

@@ -1,0 +1,37 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def launch(n_ranks, script, *arguments, on_cpu=True):
+    """Runs DeepSpeed's launcher, and returns its exit status and output."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-c", "from deepspeed.launcher.runner import main; main()"]
+    command = [
+        *launcher,
+        "--num_gpus",
+        n_ranks,
+        "--master_addr",
+        "127.0.0.1",
+        "--master_port",
+        port,
+        script,
+        *arguments,
+    ]
+    paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | ({"DS_ACCELERATOR": "cpu"} if on_cpu else {})
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    with subprocess.Popen(list(map(str, command)), env=environment, **options) as process:
+        try:
+            output, _ = process.communicate(timeout=400)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+    return process.returncode, output

@@ -1,0 +1,89 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from raft_fast import demo
+from raft_fast.cli import parse_config, train_command
+from raft_fast.config import TrainConfig, read_recipe, write_recipe
+from raft_fast.data.jsonl import read_examples
+from tests.launching import ROOT
+
+
+def parse(*arguments):
+    return parse_config([str(argument) for argument in arguments], "train")
+
+
+def test_the_defaults_are_the_papers_recipe():
+    config = parse("--local_rank=0", "--data", "rows.jsonl")
+    assert (config.lr, config.warmup_ratio, config.batch_size, config.beta) == (1e-4, 0.05, 32, 1e-3)
+    assert (config.lora_rank, config.lora_alpha, config.max_grad_norm, config.overwrite) == (4, 8, 1.0, False)
+    assert parse(ROOT / "launch/recipes/paper.yaml", "--data", "rows.jsonl") == config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_override_the_recipe(tmp_path, encoding):
+    (tmp_path / "r.yaml").write_text("data: rows.jsonl\r\nlr: 3e-4\r\nsteps: 7\r\n", encoding)
+    config = parse("--local_rank=1", tmp_path / "r.yaml", "--steps", 9, "--no-startup-check")
+    assert config == TrainConfig(data="rows.jsonl", lr=3e-4, steps=9, startup_check=False)
+
+
+def test_a_saved_configuration_is_a_recipe(tmp_path):
+    config = TrainConfig(data=tmp_path, output=tmp_path, instruction="é: no", lora_targets=["q_proj"], lr=1e-5)
+    write_recipe(config, tmp_path / "config.yaml")
+    assert read_recipe(tmp_path / "config.yaml") == config
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("batchsize: 4", "unknown setting 'batchsize'; did you mean 'batch_size'?"),
+        ("learning_rate: 0.1", "did you mean 'lr'?"),
+        ("steps: 0", "steps is 0"),
+        ("lr: .nan", "lr is nan"),
+        ("sharing: some", "'all', 'pair' or 'none'"),
+        ("lr: 1\nlr: 2", "'lr' is given twice"),
+        ("lr: [", "not a valid YAML"),
+        ("model: !!python/name:os.getcwd", "not a valid YAML"),
+        ("format_version: 2", "this release reads 1"),
+        ("steps: 3", "no training data"),
+    ],
+)
+def test_a_bad_recipe_is_one_message(tmp_path, capsys, recipe, message):
+    (tmp_path / "r.yaml").write_text(recipe)
+    assert train_command([str(tmp_path / "r.yaml")], "train") == 1
+    error = capsys.readouterr().err
+    assert error.startswith(f"error: {tmp_path / 'r.yaml'}: ")
+    assert message in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--batch-sise", 4], "--batch-size"), (["--steps", 0], "greater than 0")]
+)
+def test_a_bad_flag_is_an_error_that_helps(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        parse("--data", "rows.jsonl", *flags)
+    assert message in capsys.readouterr().err
+
+
+def test_help_lists_every_setting_without_importing_torch():
+    program = "import sys, raft_fast.cli; assert 'torch' not in sys.modules; raft_fast.cli.main()"
+    shown = subprocess.check_output([sys.executable, "-c", program, "train", "--help"], cwd=ROOT, text=True)
+    assert all(f"--{name.replace('_', '-')}" in shown for name in TrainConfig.model_fields)
+    assert "Optimizer steps" in shown
+
+
+def test_no_arguments_mean_the_example_which_replaces_only_its_own_run():
+    assert parse("--local_rank=0") == demo.RECIPE.model_copy(update={"overwrite": True})
+    assert parse("--output", "mine", "--steps", 2) == demo.RECIPE.model_copy(
+        update={"output": Path("mine"), "steps": 2}
+    )
+
+
+def test_the_examples_held_out_badges_are_unseen(tmp_path):
+    config = demo.with_demo_data(demo.RECIPE.model_copy(update={"output": tmp_path}))
+    training, held_out = read_examples(config.data), read_examples(config.eval_data)
+    assert len({row.images for row in training + held_out}) == len(training + held_out)
+    assert {row.answer for row in training} == {row.answer for row in held_out} == set(training[0].choices)
+    assert all(row.answer in row.positives[0] and row.answer not in "".join(row.negatives) for row in training)
