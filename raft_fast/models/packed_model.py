@@ -58,6 +58,8 @@ class PackedModel(nn.Module):
             features := self._images.encode(self._stock, batch.images, batch.tokens.device, run_vision_tower)
         ):
             embeddings = embeddings.index_copy(0, batch.image_rows, torch.cat(features)[batch.feature_rows])
+        # ZeRO-3 learns that a layer's backward pass is over from the gradient of its input, the first layer's too.
+        embeddings.requires_grad_(torch.is_grad_enabled())
         hidden = self._stock.get_decoder()(
             inputs_embeds=embeddings[None],
             position_ids=batch.positions.unsqueeze(-2),

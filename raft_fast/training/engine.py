@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.integrations import HfDeepSpeedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raft_fast.config import TrainConfig
 from raft_fast.models.packed_model import PackedModel
@@ -50,6 +51,10 @@ class Engine:
         sharded_loading = HfDeepSpeedConfig(settings)  # transformers shards what it loads while this object lives
         self.model = build()
         del sharded_loading
+        # Gather a transformer layer as a whole. Module by module, LoRA makes for thousands of hooks a pass, and
+        # DeepSpeed's plan of what to release takes time quadratic in their number.
+        layers = {type(module) for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)}
+        deepspeed.utils.set_z3_leaf_modules(self.model, list(layers))
 
         self.ranks = ranks
         self._trained = {name: value for name, value in self.model.adapted.named_parameters() if value.requires_grad}
