@@ -1,7 +1,7 @@
 """The bundled example: a generated toy task, and a recipe small enough for two CPU cores.
 
-Each picture is a badge, one coloured shape, and a made-up rule maps its colour to one of four guilds. No pretrained
-model can know the rule. The traces come from templates, not from a teacher: a wrong one names the wrong guild.
+Each picture is a badge, one coloured shape, and its colour decides which of four guilds wears it. The prompt does not
+give the rule. The traces come from a template, not from a teacher: a wrong one names the wrong guild.
 The task shows that training works. It says nothing of how RAFT compares with SFT.
 """
 
@@ -19,15 +19,16 @@ from raft_fast.errors import UserError
 RECIPE = TrainConfig(
     model="HuggingFaceTB/SmolVLM-256M-Instruct",
     output=Path("runs/demo"),
-    steps=30,
+    steps=36,
     batch_size=4,
-    lr=2e-3,
-    beta=0.5,  # 30 steps are too few for the paper's 0.001 to show
+    lr=1e-3,
+    lora_alpha=16,
+    beta=1.0,  # the run is too short for the paper's 0.001 to show
     max_image_tokens=64,
     activation_checkpointing=False,
 )
 
-_GUILDS = {"red": "Millers", "green": "Sailors", "blue": "Bakers", "yellow": "Miners"}
+_GUILDS = {"red": "Fire", "green": "Forest", "blue": "Sea", "yellow": "Sun"}
 _INKS = {"red": (215, 35, 35), "green": (35, 160, 60), "blue": (35, 75, 215), "yellow": (240, 215, 30)}
 _SIDES = {"circle": 60, "square": 4, "triangle": 3}
 _SIZE = 128
