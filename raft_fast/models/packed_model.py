@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 
 from raft_fast.models.family import Family, VisionFamily
 from raft_fast.models.image_features import ImageFeatures
+from raft_fast.models.lora import fuse_lora
 from raft_fast.packing.attention import gather_rows, tree_attention
 from raft_fast.packing.sequences import TokenSequence
 from raft_fast.packing.tree import PackedBatch
@@ -32,12 +33,13 @@ class PackedModel(nn.Module):
     def __init__(
         self, adapted: Any, family: Family, attention: str, loss_backend: Backend, image_cache_bytes: int = 0
     ) -> None:
-        """`adapted` is a `PeftModel`. Its language model is switched to tree attention."""
+        """`adapted` is a `PeftModel`. Its language model is switched to tree attention and fused LoRA layers."""
         super().__init__()
         self.adapted: Any = adapted
         self.family, self.attention = family, attention
         self.head = FusedHead(self._stock.get_output_embeddings(), loss_backend)
         self._images = ImageFeatures(family, image_cache_bytes) if isinstance(family, VisionFamily) else None
+        fuse_lora(adapted)
         AttentionInterface.register(_TREE_ATTENTION, tree_attention)
         self._use_attention(_TREE_ATTENTION)
 

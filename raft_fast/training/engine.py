@@ -52,7 +52,8 @@ class Engine:
         self.model = build()
         del sharded_loading
         # Gather a transformer layer as a whole. Module by module, LoRA makes for thousands of hooks a pass, and
-        # DeepSpeed's plan of what to release takes time quadratic in their number.
+        # DeepSpeed's plan of what to release takes time quadratic in their number. The fused LoRA layers
+        # rely on this too: they read a weight without calling its module.
         layers = {type(module) for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)}
         deepspeed.utils.set_z3_leaf_modules(self.model, list(layers))
 
