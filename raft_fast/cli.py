@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,6 +39,8 @@ def _start_logging(is_first_rank: bool) -> None:
     logger.handlers = [logging.StreamHandler(sys.stdout)]
     logger.setLevel(logging.INFO if is_first_rank else logging.ERROR)
     logger.propagate = False
+    # DeepSpeed calls collectives by their older names, which is nothing a user can change.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     if not is_first_rank:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

@@ -1,9 +1,10 @@
 """Argument checks. Those on a tensor's values never make the host wait for a GPU."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_SHARDED = "If it is sharded, call the loss inside the forward of the module that owns it"
 
 
 def check_values(condition: Tensor, message: str) -> None:
@@ -15,6 +16,14 @@ def check_values(condition: Tensor, message: str) -> None:
         torch._assert_async(condition.all(), message)
 
 
+def check_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+        if hasattr(value, "placements"):
+            raise TypeError(f"{name} must be a whole tensor, not a DTensor. {_SHARDED}")
+
+
 def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
@@ -22,25 +31,40 @@ def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but hidden is on {device}")
 
 
-def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None, softcap: float | None) -> None:
+def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
+    floats = (
+        {"hidden": hidden, "weight": weight} if bias is None else {"hidden": hidden, "weight": weight, "bias": bias}
+    )
+    check_tensors(targets=targets, **floats)
     if weight.ndim != 2 or weight.numel() == 0:
-        raise ValueError(
-            f"weight must be [vocabulary, hidden size], not {list(weight.shape)}. "
-            "If it is sharded, call the loss inside the forward of the module that owns it"
-        )
+        raise ValueError(f"weight must be [vocabulary, hidden size], not {list(weight.shape)}. {_SHARDED}")
     if hidden.ndim == 0 or hidden.shape[-1] != weight.shape[1]:
         raise ValueError(f"hidden must be [..., {weight.shape[1]}] to match weight, not {list(hidden.shape)}")
     if targets.shape != hidden.shape[:-1]:
         raise ValueError(f"targets must be {list(hidden.shape[:-1])} to match hidden, not {list(targets.shape)}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must be [{weight.shape[0]}] to match weight, not {list(bias.shape)}")
-    if softcap is not None and not softcap > 0:
-        raise ValueError(f"softcap must be positive or None, not {softcap}")
-    for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.dtype not in _FLOATS:
+    for name, tensor in floats.items():
+        if tensor.dtype not in _FLOATS:
             raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
-        if tensor is not None and tensor.device != hidden.device:
+        if tensor.device != hidden.device:
             raise ValueError(f"{name} is on {tensor.device}, but hidden is on {hidden.device}")
-    if weight.dtype != hidden.dtype:
-        raise TypeError(f"weight is {weight.dtype} but hidden is {hidden.dtype}; cast one of them, or use autocast")
     check_indices("targets", targets, hidden.device)
+
+
+def check_first_derivative() -> None:
+    """Called in a backward pass, where gradients are enabled only by `create_graph`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("the fused loss has no second derivative, so it cannot be used with create_graph=True")
+
+
+def linear_parameters(head: nn.Module, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias of a head that computes nothing else. A LoRA layer's `weight` would leave its adapter out."""
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        raise TypeError(
+            f"weight must be a tensor or a plain torch.nn.Linear, not {type(head).__module__}.{type(head).__name__}. "
+            "A head with LoRA, quantisation or a wrapper cannot be fused"
+        )
+    if bias is not None:
+        raise ValueError("bias must be None when weight is a torch.nn.Linear, which brings its own")
+    return head.weight, head.bias

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raft_kernels import sequences_torch
-from raft_kernels.backends import Backend, resolve_backend
-from raft_kernels.checks import check_indices, check_values
+from raft_kernels.backends import Backend
+from raft_kernels.checks import check_indices, check_tensors, linear_parameters
 from raft_kernels.logprobs import token_logprobs
+from raft_kernels.sequences_ops import example_terms
 
 Reward = Literal["log_odds", "mean_logprob"]
 
@@ -41,13 +41,9 @@ def loss_from_logprobs(
     """Eq. 10 from token log-probabilities [N], of which those marked in `scored` [N] count."""
     if reward not in ("log_odds", "mean_logprob"):
         raise ValueError(f"reward must be 'log_odds' or 'mean_logprob', not {reward!r}")
-    example_terms = sequences_torch.example_terms
-    if resolve_backend(backend, logprobs.device) == "triton":
-        from raft_kernels import sequences_triton
-
-        example_terms = sequences_triton.example_terms
-    sft_losses, reasoning_losses, means, lengths = example_terms(logprobs, scored, cu_seqlens, reward == "log_odds")
-    n_examples = max(len(sft_losses), 1)
+    log_odds = reward == "log_odds"
+    sft_losses, reasoning_losses, means, lengths, _ = example_terms(logprobs, scored, cu_seqlens, log_odds, backend)
+    n_examples = max(sft_losses.shape[0], 1)
     sft, reasoning = sft_losses.sum() / n_examples, reasoning_losses.sum() / n_examples
     return RAFTLossOutput(sft + beta * reasoning, sft, reasoning, sft_losses, reasoning_losses, means, lengths)
 
@@ -64,6 +60,8 @@ def raft_loss(
     logit_scale: float = 1.0,
     softcap: float | None = None,
     ignore_index: int = -100,
+    skip_ignored: bool | None = None,
+    scratch_bytes: int | None = None,
     backend: Backend = "auto",
 ) -> RAFTLossOutput:
     """The RAFT loss of B packed examples. The head's keywords are those of `token_logprobs`.
@@ -76,15 +74,12 @@ def raft_loss(
         beta: the weight of the reasoning term.
         reward: the log-odds of `exp(mean log p)` (Eq. 9), or the mean log p itself.
     """
+    check_tensors(hidden=hidden, cu_seqlens=cu_seqlens)
     if hidden.ndim != 2:
         raise ValueError(f"hidden must be [tokens, hidden size], not {list(hidden.shape)}")
     if cu_seqlens.ndim != 1 or len(cu_seqlens) % 3 != 1:
         raise ValueError(f"cu_seqlens must be [3 * examples + 1], not {list(cu_seqlens.shape)}")
     check_indices("cu_seqlens", cu_seqlens, hidden.device)
-    check_values(
-        (cu_seqlens[0] == 0) & (cu_seqlens[-1] == len(hidden)) & (cu_seqlens.diff() >= 0).all(),
-        f"cu_seqlens must rise from 0 to the number of tokens, {len(hidden)}",
-    )
     logprobs = token_logprobs(
         hidden,
         weight,
@@ -93,6 +88,8 @@ def raft_loss(
         logit_scale=logit_scale,
         softcap=softcap,
         ignore_index=ignore_index,
+        skip_ignored=skip_ignored,
+        scratch_bytes=scratch_bytes,
         backend=backend,
     )
     return loss_from_logprobs(logprobs, targets != ignore_index, cu_seqlens, beta, reward, backend)
@@ -109,19 +106,28 @@ class FusedLinearRAFTLoss(nn.Module):
         logit_scale: float = 1.0,
         softcap: float | None = None,
         ignore_index: int = -100,
+        skip_ignored: bool | None = None,
+        scratch_bytes: int | None = None,
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
         self.beta, self.reward, self.backend = beta, reward, backend
         self.logit_scale, self.softcap, self.ignore_index = logit_scale, softcap, ignore_index
+        self.skip_ignored, self.scratch_bytes = skip_ignored, scratch_bytes
 
-    def forward(self, hidden: Tensor, weight: Tensor, labels: Tensor, *, bias: Tensor | None = None) -> RAFTLossOutput:
+    def forward(
+        self, hidden: Tensor, weight: Tensor | nn.Module, labels: Tensor, *, bias: Tensor | None = None
+    ) -> RAFTLossOutput:
         """
         Args:
             hidden: [3B, T, H] the rows are y, z+ and z- of example 0, then of example 1, and so on.
-            weight: [V, H] the head.
+            weight: [V, H] the head's weight, or the head itself: its bias then comes along, and LoRA on it is refused.
             labels: [3B, T] as transformers takes them: not shifted, and `ignore_index` on prompts and padding.
         """
+        if isinstance(weight, nn.Module):
+            weight, bias = linear_parameters(weight, bias)
+        check_tensors(hidden=hidden, labels=labels)
+        check_indices("labels", labels, hidden.device)
         if hidden.ndim != 3 or len(hidden) % 3:
             raise ValueError(f"hidden must be [3 * examples, length, hidden size], not {list(hidden.shape)}")
         if labels.shape != hidden.shape[:2]:
@@ -139,5 +145,7 @@ class FusedLinearRAFTLoss(nn.Module):
             logit_scale=self.logit_scale,
             softcap=self.softcap,
             ignore_index=self.ignore_index,
+            skip_ignored=self.skip_ignored,
+            scratch_bytes=self.scratch_bytes,
             backend=self.backend,
         )

@@ -1,4 +1,4 @@
-"""From token log-probabilities to the terms of Eq. 10, in PyTorch."""
+"""From token log-probabilities to the terms of Eq. 10, in PyTorch. `sequences_ops` describes the arguments."""
 
 import torch
 from torch import Tensor
@@ -8,23 +8,30 @@ HIGHEST_MEAN = -1e-20
 
 
 def sequence_sums(values: Tensor, cu_seqlens: Tensor) -> Tensor:
-    """[N] -> [S], the sum over each sequence."""
-    tokens = torch.arange(len(values), device=values.device)
-    sequence = torch.bucketize(tokens, cu_seqlens[1:], right=True)
-    return values.new_zeros(len(cu_seqlens) - 1).index_add(0, sequence, values)
+    """[N] -> [S], the sum over each sequence. Unlike `index_add`, it adds in a fixed order on a GPU too."""
+    return torch.segment_reduce(values, "sum", offsets=cu_seqlens, unsafe=True)
 
 
 def example_terms(logprobs: Tensor, scored: Tensor, cu_seqlens: Tensor, log_odds: bool) -> tuple[Tensor, ...]:
-    """For each example: SFT loss [B], reasoning loss [B], and its sequences' mean log p and length, both [B, 3]."""
-    sums = sequence_sums(logprobs * scored, cu_seqlens).view(-1, 3)
+    sums = sequence_sums(torch.where(scored, logprobs, 0.0), cu_seqlens).view(-1, 3)
     lengths = sequence_sums(scored.float(), cu_seqlens).view(-1, 3)
     means = sums / lengths.clamp(min=1)
-    rewards = means[:, 1:]
+    rewards, reward_slopes = means, 1 / lengths.clamp(min=1)
     if log_odds:  # Eq. 9
-        rewards = rewards.clamp(max=HIGHEST_MEAN)
-        # Through exp, because autograd's derivative of expm1 loses its digits far below 0.
-        complement = torch.where(rewards > -0.5, -torch.expm1(rewards), 1 - rewards.exp())
+        rewards = means.clamp(max=HIGHEST_MEAN)
+        complement = -torch.expm1(rewards)
         rewards = rewards - complement.log()
-    reasoning = -torch.nn.functional.logsigmoid(rewards[:, 0] - rewards[:, 1])
+        reward_slopes = torch.where(means > HIGHEST_MEAN, 0.0, reward_slopes / complement)
+
     has_pair = (lengths[:, 1:] > 0).all(1)
-    return -sums[:, 0], torch.where(has_pair, reasoning, 0.0), means.detach(), lengths
+    margin = rewards[:, 1] - rewards[:, 2]
+    reasoning = torch.where(has_pair, -torch.nn.functional.logsigmoid(margin), 0.0)
+    pull = torch.where(has_pair, torch.sigmoid(-margin), 0.0)
+    slopes = torch.stack([-torch.ones_like(pull), -pull * reward_slopes[:, 1], pull * reward_slopes[:, 2]], 1)
+    return -sums[:, 0], reasoning, means, lengths, slopes
+
+
+def token_gradients(sft: Tensor, reasoning: Tensor, slopes: Tensor, scored: Tensor, cu_seqlens: Tensor) -> Tensor:
+    by_sequence = (torch.stack([sft, reasoning, reasoning], 1) * slopes).flatten()
+    sequence = torch.bucketize(torch.arange(len(scored), device=scored.device), cu_seqlens[1:], right=True)
+    return torch.where(scored, by_sequence[sequence], 0.0)

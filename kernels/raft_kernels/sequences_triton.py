@@ -1,12 +1,8 @@
-"""From token log-probabilities to the terms of Eq. 10, in one Triton kernel each way."""
+"""From token log-probabilities to the terms of Eq. 10, in one Triton kernel each way. See `sequences_ops`."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from raft_kernels.sequences_torch import HIGHEST_MEAN
 
@@ -115,31 +111,16 @@ def _token_gradients_kernel(
         start += BLOCK
 
 
-class _ExampleTerms(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logprobs: Tensor, scored: Tensor, cu_seqlens: Tensor, log_odds: bool) -> tuple[Tensor, ...]:
-        n_examples = len(cu_seqlens) // 3
-        sft, reasoning = logprobs.new_empty(n_examples), logprobs.new_empty(n_examples)
-        means, lengths, slopes = (logprobs.new_empty(n_examples, 3) for _ in range(3))
-        _terms_kernel[(n_examples,)](
-            logprobs, scored, cu_seqlens, sft, reasoning, means, lengths, slopes, len(scored), log_odds, _BLOCK_TOKENS
-        )
-        ctx.save_for_backward(slopes, scored, cu_seqlens)
-        ctx.mark_non_differentiable(means, lengths)
-        return sft, reasoning, means, lengths
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, sft: Tensor, reasoning: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
-        slopes, scored, cu_seqlens = ctx.saved_tensors
-        gradients = slopes.new_empty(len(scored))
-        _token_gradients_kernel[(slopes.numel(),)](
-            sft.contiguous(), reasoning.contiguous(), slopes, scored, cu_seqlens, gradients, len(scored), _BLOCK_TOKENS
-        )
-        return gradients, None, None, None
-
-
 def example_terms(logprobs: Tensor, scored: Tensor, cu_seqlens: Tensor, log_odds: bool) -> tuple[Tensor, ...]:
-    """For each example: SFT loss [B], reasoning loss [B], and its sequences' mean log p and length, both [B, 3]."""
-    with torch.cuda.device_of(logprobs):
-        return _ExampleTerms.apply(logprobs.contiguous(), scored.contiguous(), cu_seqlens.long().contiguous(), log_odds)
+    n_examples = len(cu_seqlens) // 3
+    terms = tuple(logprobs.new_empty(shape) for shape in [(n_examples,)] * 2 + [(n_examples, 3)] * 3)
+    _terms_kernel[(n_examples,)](logprobs, scored, cu_seqlens, *terms, len(scored), log_odds, _BLOCK_TOKENS)
+    return terms
+
+
+def token_gradients(sft: Tensor, reasoning: Tensor, slopes: Tensor, scored: Tensor, cu_seqlens: Tensor) -> Tensor:
+    gradients = slopes.new_empty(len(scored))
+    _token_gradients_kernel[(slopes.numel(),)](
+        sft, reasoning, slopes, scored, cu_seqlens, gradients, len(scored), _BLOCK_TOKENS
+    )
+    return gradients

@@ -6,16 +6,18 @@ from torch import Tensor
 
 # Lower than any real logit, but finite, so that subtracting two shifts is never inf - inf.
 LOWEST_SHIFT = -1e30
+# A row of scratch is a multiple of this long, so a kernel may store whole, aligned blocks past a tile's last column.
+COLUMN_MULTIPLE = 256
 
 
 @dataclass(frozen=True)
 class Tile:
     """The inputs of the logits `z = cap(logit_scale * (hidden @ weight.T + bias))` of R rows and C columns."""
 
-    hidden: Tensor  # [R, H], contiguous
-    weight: Tensor  # [C, H], contiguous
-    bias: Tensor | None  # [C], contiguous
-    targets: Tensor  # [R], counted from the tile's first column; outside [0, C) where the target lies elsewhere
+    hidden: Tensor  # [R, H]
+    weight: Tensor  # [C, H]
+    bias: Tensor | None  # [C]
+    targets: Tensor  # [R] int64, counted from the tile's first column; outside [0, C) where the target lies elsewhere
     logit_scale: float
     softcap: float | None
 
@@ -32,3 +34,7 @@ class RunningSums:
     mass: Tensor  # [R] sum of exp(z - shift)
     weighted: Tensor | None  # [R, H] sum of exp(z - shift) * slope * weight; None when no gradient is wanted
     target_logit: Tensor  # [R] written by the tile that holds the target
+
+    def __getitem__(self, rows: slice) -> "RunningSums":
+        weighted = None if self.weighted is None else self.weighted[rows]
+        return RunningSums(self.shift[rows], self.mass[rows], weighted, self.target_logit[rows])

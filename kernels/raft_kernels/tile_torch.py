@@ -9,21 +9,27 @@ from raft_kernels.tile import RunningSums, Tile
 # They are 28 orders of magnitude under float32's resolution of the sum.
 _UNDERFLOW_NATS = -80.0
 
+HIDDEN_MULTIPLE = 1
 
-def scratch_dtype(weight: Tensor) -> torch.dtype:
+
+def product_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32
+
+
+def bytes_per_logit(tile: Tile) -> float:
+    return 4 if tile.softcap is None else 8  # the cap's slope is a second tile
 
 
 def _logits(tile: Tile, out: Tensor) -> Tensor | None:
     """Writes the logits to `out` [R, C]. Returns the slope of the soft cap, if there is one."""
-    torch.mm(tile.hidden.float(), tile.weight.float().T, out=out)
+    torch.mm(tile.hidden, tile.weight.T, out=out)
     if tile.bias is not None:
         out += tile.bias
     if tile.logit_scale != 1.0:
         out *= tile.logit_scale
     if tile.softcap is None:
         return None
-    slope = 1 - out.div_(tile.softcap).tanh_().square()
+    slope = out.div_(tile.softcap).tanh_().square().neg_().add_(1)
     out *= tile.softcap
     return slope
 

@@ -1,10 +1,11 @@
 """One tile of the head in Triton: the product, with the softmax's work done in its epilogue.
 
-A program sees only one block of a row's columns, yet the second product needs one shift for the whole row.
-So a program keeps the row's running shift unless its block would overflow, and otherwise takes one of its own.
+A program sees only some strips of a row's columns, yet the second product needs one shift for the whole row.
+So a strip keeps the row's running shift unless it would overflow, and otherwise takes one of its own.
 `_merge_kernel` then moves the rows where that happened onto their largest shift. After the first tile few rows do.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -13,86 +14,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raft_kernels.tile import RunningSums, Tile
+from raft_kernels import tuning
+from raft_kernels.product_triton import STRIP, block_product, scratch_row, store_strip, strip_logits
+from raft_kernels.tile import COLUMN_MULTIPLE, LOWEST_SHIFT, RunningSums, Tile
+
+HIDDEN_MULTIPLE = 64
+TUNING_TILE = 4096, 8192  # not the caller's, whose first batch may be far too small to tell block shapes apart
 
 _LN2 = tl.constexpr(math.log(2))
 # A new shift puts the largest exponential near 2^8, and is kept until one would pass 2^15. This is float16's range.
 _START_NATS = tl.constexpr(8 * math.log(2))
 _LIMIT_NATS = tl.constexpr(15 * math.log(2))
-_MERGE_WIDTH = 1024
+_MERGE_STRIPS, _MERGE_WIDTH = tl.constexpr(256), tl.constexpr(1024)
+
+# Triton would compile anew as these become 1 or a multiple of 16, or as the bias's address does.
+_VARYING = ["n_rows", "n_columns", "scratch_multiples", "group_size", "has_bias", "bias_ptr"]
 
 
-def _product_config(tile: Tile) -> dict[str, int]:
-    """Block shapes that fit the 99 kB of shared memory on consumer cards and spill no registers."""
-    if tile.weight.dtype == torch.float32:
-        return {"BLOCK_ROWS": 64, "BLOCK_COLUMNS": 64, "BLOCK_HIDDEN": 16, "num_warps": 8, "num_stages": 2}
-    needs_more_registers = tile.softcap is not None or any(size % 16 for size in tile.weight.shape)
-    columns = 64 if needs_more_registers else 128
-    return {"BLOCK_ROWS": 128, "BLOCK_COLUMNS": columns, "BLOCK_HIDDEN": 64, "num_warps": 8, "num_stages": 3}
+def product_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype
 
 
-def scratch_dtype(weight: Tensor) -> torch.dtype:
-    return weight.dtype
+def bytes_per_logit(tile: Tile) -> float:
+    return tile.hidden.itemsize + 8 / STRIP.value  # each strip of a row has a shift and a mass
 
 
-@triton.jit
-def _block_logits(
-    hidden_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    n_rows: int,
-    n_columns: int,
-    logit_scale: float,
-    softcap: float,
-    HIDDEN: tl.constexpr,
-    BLOCK_HIDDEN: tl.constexpr,
-) -> tl.tensor:
-    """The float32 logits of `rows` x `columns`. Indices past the edge repeat the last one; callers mask them."""
-    rows = tl.minimum(rows, n_rows - 1)
-    columns = tl.minimum(columns, n_columns - 1)
-    depth = tl.arange(0, BLOCK_HIDDEN)
-    hidden_ptrs = hidden_ptr + rows.to(tl.int64)[:, None] * HIDDEN + depth[None, :]
-    weight_ptrs = weight_ptr + columns.to(tl.int64)[None, :] * HIDDEN + depth[:, None]
-    logits = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
-    for start in range(0, HIDDEN, BLOCK_HIDDEN):
-        if HIDDEN % BLOCK_HIDDEN == 0:
-            hidden = tl.load(hidden_ptrs + start)
-            weight = tl.load(weight_ptrs + start)
-        else:
-            hidden = tl.load(hidden_ptrs + start, mask=depth[None, :] < HIDDEN - start, other=0.0)
-            weight = tl.load(weight_ptrs + start, mask=depth[:, None] < HIDDEN - start, other=0.0)
-        logits = tl.dot(hidden, weight, logits, input_precision="ieee")  # float32 stays float32, not TF32
-    if bias_ptr is not None:
-        logits += tl.load(bias_ptr + columns).to(tl.float32)[None, :]
-    logits *= logit_scale
-    if softcap is not None:
-        decay = tl.exp(-2 * tl.abs(logits) / softcap)  # tanh, in operations that the interpreter has too
-        logits = tl.where(logits < 0, -softcap, softcap) * (1 - decay) / (1 + decay)
-    return logits
-
-
-@triton.jit
-def _store_block(
-    scratch_ptr: tl.tensor,
-    values: tl.tensor,
-    logits: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    n_rows: int,
-    n_columns: int,
-    softcap: float,
-) -> None:
-    """Stores `values` times the slope of the soft cap at `logits`."""
-    if softcap is not None:
-        values *= 1 - (logits / softcap) * (logits / softcap)
-    pointers = scratch_ptr + rows.to(tl.int64)[:, None] * n_columns + columns[None, :]
-    inside = (rows < n_rows)[:, None] & (columns < n_columns)[None, :]
-    tl.store(pointers, values.to(scratch_ptr.dtype.element_ty), mask=inside)
-
-
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit(do_not_specialize=_VARYING)
 def _exponentials_kernel(
     hidden_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -101,87 +48,96 @@ def _exponentials_kernel(
     scratch_ptr: tl.tensor,
     n_rows: int,
     n_columns: int,
+    scratch_multiples: int,
+    group_size: int,
+    has_bias: int,
     logit_scale: float,
     softcap: float,
     shift_ptr: tl.tensor,
     target_logit_ptr: tl.tensor,
-    block_shift_ptr: tl.tensor,
-    block_mass_ptr: tl.tensor,
+    strip_shift_ptr: tl.tensor,
+    strip_mass_ptr: tl.tensor,
     HIDDEN: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
 ) -> None:
-    # Rows vary fastest across programs, so neighbours read the same block of the weight.
-    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    logits = _block_logits(
-        hidden_ptr, weight_ptr, bias_ptr, rows, columns, n_rows, n_columns, logit_scale, softcap, HIDDEN, BLOCK_HIDDEN
+    rows, first_strip, products = block_product(
+        hidden_ptr, weight_ptr, n_rows, n_columns, group_size, HIDDEN, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_HIDDEN
     )
-    real = rows < n_rows
+    real, n_strips = rows < n_rows, tl.cdiv(n_columns, STRIP)
     targets = tl.load(targets_ptr + rows, mask=real, other=-1).to(tl.int32)
-    is_target = columns[None, :] == targets[:, None]
-    target_here = (targets >= 0) & (targets < n_columns) & (targets // BLOCK_COLUMNS == tl.program_id(1))
-    tl.store(target_logit_ptr + rows, tl.sum(tl.where(is_target, logits, 0.0), 1), mask=target_here)
+    running_shift = tl.load(shift_ptr + rows, mask=real, other=0.0)
+    for index in tl.static_range(BLOCK_COLUMNS // STRIP):
+        strip = first_strip + index
+        columns = strip * STRIP + tl.arange(0, STRIP)
+        logits = strip_logits(products[index], columns, n_columns, bias_ptr, has_bias, logit_scale, softcap)
+        is_target = columns[None, :] == targets[:, None]
+        target_here = (targets >= 0) & (targets < n_columns) & (targets // STRIP == strip)
+        tl.store(target_logit_ptr + rows, tl.sum(tl.where(is_target, logits, 0.0), 1), mask=target_here)
 
-    rivals = tl.where(is_target | (columns >= n_columns)[None, :], -float("inf"), logits)
-    largest = tl.max(rivals, 1)
-    shift = tl.load(shift_ptr + rows, mask=real, other=0.0)
-    # Shifts are multiples of ln 2, so moving a stored block to another shift costs it no second rounding.
-    shift = tl.where(largest > shift + _LIMIT_NATS, tl.ceil((largest - _START_NATS) / _LN2) * _LN2, shift)
-    exponentials = tl.exp(rivals - shift[:, None])
+        rivals = tl.where(is_target | (columns >= n_columns)[None, :], -float("inf"), logits)
+        largest = tl.max(rivals, 1)
+        # Shifts are multiples of ln 2, so moving a stored strip to another shift costs it no second rounding.
+        own_shift = tl.ceil((largest - _START_NATS) / _LN2) * _LN2
+        shift = tl.where(largest > running_shift + _LIMIT_NATS, own_shift, running_shift)
+        exponentials = tl.exp(rivals - shift[:, None])
 
-    block = rows * tl.num_programs(1) + tl.program_id(1)
-    tl.store(block_shift_ptr + block, shift, mask=real)
-    tl.store(block_mass_ptr + block, tl.sum(exponentials, 1), mask=real)
-    if scratch_ptr is not None:
-        _store_block(scratch_ptr, exponentials, logits, rows, columns, n_rows, n_columns, softcap)
+        entries, exists = rows.to(tl.int64) * n_strips + strip, real & (strip < n_strips)
+        tl.store(strip_shift_ptr + entries, shift, mask=exists)
+        tl.store(strip_mass_ptr + entries, tl.sum(exponentials, 1), mask=exists)
+        if scratch_multiples > 0:
+            store_strip(scratch_row(scratch_ptr, rows, scratch_multiples), columns, real, exponentials, logits, softcap)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n_strips", "scratch_multiples"])
 def _merge_kernel(
-    block_shift_ptr: tl.tensor,
-    block_mass_ptr: tl.tensor,
+    strip_shift_ptr: tl.tensor,
+    strip_mass_ptr: tl.tensor,
     shift_ptr: tl.tensor,
     mass_ptr: tl.tensor,
     weighted_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
-    n_columns: int,
+    n_strips: int,
+    scratch_multiples: int,
     HIDDEN: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr,
-    MAX_BLOCKS: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    """One program a row: adds its blocks to the running sums, and rescales what was computed under a lower shift."""
+    """One program a row: adds its strips to the running sums, and rescales what was computed under a lower shift.
+
+    Loops to a run-time bound are written with `while`, since Triton 3.6 cannot interpret them with `for`.
+    """
     row = tl.program_id(0).to(tl.int64)
-    n_blocks = tl.cdiv(n_columns, BLOCK_COLUMNS)
-    blocks = tl.arange(0, MAX_BLOCKS)
-    old_shift = tl.load(shift_ptr + row)
-    block_shift = tl.load(block_shift_ptr + row * n_blocks + blocks, mask=blocks < n_blocks, other=-float("inf"))
-    block_mass = tl.load(block_mass_ptr + row * n_blocks + blocks, mask=blocks < n_blocks, other=0.0)
-    shift = tl.max(block_shift, 0)
-    rescale = tl.exp(old_shift - shift)
-    mass = tl.load(mass_ptr + row) * rescale + tl.sum(block_mass * tl.exp(block_shift - shift), 0)
+    strip_shift_ptr += row * n_strips
+    old_shift, mass = tl.load(shift_ptr + row), tl.load(mass_ptr + row)
+    shift, first = old_shift, 0
+    while first < n_strips:
+        strips = first + tl.arange(0, _MERGE_STRIPS)
+        strip_shift = tl.load(strip_shift_ptr + strips, mask=strips < n_strips, other=-float("inf"))
+        strip_mass = tl.load(strip_mass_ptr + row * n_strips + strips, mask=strips < n_strips, other=0.0)
+        raised = tl.maximum(shift, tl.max(strip_shift, 0))
+        mass = mass * tl.exp(shift - raised) + tl.sum(strip_mass * tl.exp(strip_shift - raised), 0)
+        shift = raised
+        first += _MERGE_STRIPS
     tl.debug_barrier()  # every warp has read the old sums before one overwrites them
     tl.store(mass_ptr + row, mass)
     tl.store(shift_ptr + row, shift)
 
-    if scratch_ptr is not None:  # noqa: SIM102 - decided at compile time, unlike the next line
-        if shift > old_shift:
-            for start in range(0, HIDDEN, WIDTH):
-                depth = start + tl.arange(0, WIDTH)
-                weighted_ptrs = weighted_ptr + row * HIDDEN + depth
-                tl.store(weighted_ptrs, tl.load(weighted_ptrs, mask=depth < HIDDEN) * rescale, mask=depth < HIDDEN)
-            for start in range(0, MAX_BLOCKS * BLOCK_COLUMNS, WIDTH):
-                columns = start + tl.arange(0, WIDTH)
-                inside = columns < n_columns
-                used = tl.load(block_shift_ptr + row * n_blocks + columns // BLOCK_COLUMNS, mask=inside, other=shift)
-                scratch_ptrs = scratch_ptr + row * n_columns + columns
-                moved = tl.load(scratch_ptrs, mask=inside).to(tl.float32) * tl.exp(used - shift)
-                tl.store(scratch_ptrs, moved.to(scratch_ptr.dtype.element_ty), mask=inside)
+    if (scratch_multiples > 0) & (shift > old_shift):
+        for start in range(0, HIDDEN, _MERGE_WIDTH):
+            depth = start + tl.arange(0, _MERGE_WIDTH)
+            weighted = tl.load(weighted_ptr + row * HIDDEN + depth, mask=depth < HIDDEN)
+            tl.store(weighted_ptr + row * HIDDEN + depth, weighted * tl.exp(old_shift - shift), mask=depth < HIDDEN)
+        first = 0
+        while first < n_strips:
+            stored = first + tl.arange(0, _MERGE_WIDTH // STRIP)[:, None]
+            used_shift = tl.load(strip_shift_ptr + stored, mask=stored < n_strips, other=shift)
+            pointers = scratch_row(scratch_ptr, row, scratch_multiples) + stored * STRIP + tl.arange(0, STRIP)[None, :]
+            moved = tl.load(pointers, mask=stored < n_strips).to(tl.float32) * tl.exp(used_shift - shift)
+            tl.store(pointers, moved.to(scratch_ptr.dtype.element_ty), mask=stored < n_strips)
+            first += _MERGE_WIDTH // STRIP
 
 
-@triton.jit(do_not_specialize=["n_rows"])
+@triton.jit(do_not_specialize=_VARYING)
 def _logit_gradients_kernel(
     hidden_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -190,6 +146,9 @@ def _logit_gradients_kernel(
     scratch_ptr: tl.tensor,
     n_rows: int,
     n_columns: int,
+    scratch_multiples: int,
+    group_size: int,
+    has_bias: int,
     logit_scale: float,
     softcap: float,
     rival_logsumexp_ptr: tl.tensor,
@@ -199,61 +158,101 @@ def _logit_gradients_kernel(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
 ) -> None:
-    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    columns = tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    logits = _block_logits(
-        hidden_ptr, weight_ptr, bias_ptr, rows, columns, n_rows, n_columns, logit_scale, softcap, HIDDEN, BLOCK_HIDDEN
+    rows, first_strip, products = block_product(
+        hidden_ptr, weight_ptr, n_rows, n_columns, group_size, HIDDEN, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_HIDDEN
     )
     real = rows < n_rows
     targets = tl.load(targets_ptr + rows, mask=real, other=-1).to(tl.int32)
     rival_logsumexp = tl.load(rival_logsumexp_ptr + rows, mask=real, other=0.0)
-    shares = tl.exp(tl.minimum(logits - rival_logsumexp[:, None], 0.0))  # only a target can lie above
-    gradients = tl.where(columns[None, :] == targets[:, None], 1.0, -shares)
-    gradients *= tl.load(row_scale_ptr + rows, mask=real, other=0.0)[:, None]
-    _store_block(scratch_ptr, gradients, logits, rows, columns, n_rows, n_columns, softcap)
+    row_scale = tl.load(row_scale_ptr + rows, mask=real, other=0.0)
+    for index in tl.static_range(BLOCK_COLUMNS // STRIP):
+        columns = (first_strip + index) * STRIP + tl.arange(0, STRIP)
+        logits = strip_logits(products[index], columns, n_columns, bias_ptr, has_bias, logit_scale, softcap)
+        shares = tl.exp(tl.minimum(logits - rival_logsumexp[:, None], 0.0))  # only a target can lie above
+        gradients = tl.where(columns[None, :] == targets[:, None], 1.0, -shares) * row_scale[:, None]
+        store_strip(scratch_row(scratch_ptr, rows, scratch_multiples), columns, real, gradients, logits, softcap)
 
 
-def _launch_product(kernel: Any, tile: Tile, scratch: Tensor | None, *arguments: Tensor) -> None:
+def _scratch_arguments(tile: Tile, scratch: Tensor | None) -> tuple[Tensor, int]:
+    """With a stride of 0 the kernels leave the pointer alone, and any of its type will do."""
+    return (tile.hidden, 0) if scratch is None else (scratch, scratch.stride(0) // COLUMN_MULTIPLE)
+
+
+def _launch(kernel: Any, blocks: tuning.Blocks, tile: Tile, scratch: Tensor | None, *vectors: Tensor) -> None:
     (n_rows, hidden_size), n_columns = tile.hidden.shape, len(tile.weight)
-    config = _product_config(tile)
-    kernel[triton.cdiv(n_rows, config["BLOCK_ROWS"]), triton.cdiv(n_columns, config["BLOCK_COLUMNS"])](
+    scratch, scratch_multiples = _scratch_arguments(tile, scratch)
+    weight_block_bytes = blocks.columns * hidden_size * tile.weight.itemsize
+    kernel[triton.cdiv(n_rows, blocks.rows), triton.cdiv(n_columns, blocks.columns)](
         tile.hidden,
         tile.weight,
-        tile.bias,
+        vectors[0] if tile.bias is None else tile.bias,
         tile.targets,
         scratch,
         n_rows,
         n_columns,
+        scratch_multiples,
+        max(tuning.card_of(scratch.device).l2_bytes // 4 // weight_block_bytes, 1),
+        int(tile.bias is not None),
         tile.logit_scale,
-        tile.softcap,
-        *arguments,
+        tile.softcap or 0.0,
+        *vectors,
         HIDDEN=hidden_size,
-        **config,
+        BLOCK_ROWS=blocks.rows,
+        BLOCK_COLUMNS=blocks.columns,
+        BLOCK_HIDDEN=blocks.hidden,
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
     )
+
+
+def _exponentials(
+    blocks: tuning.Blocks, tile: Tile, shift: Tensor, target_logit: Tensor, scratch: Tensor | None
+) -> list[Tensor]:
+    """The shift and the mass of each strip of each row."""
+    strips = [shift.new_empty(len(shift), triton.cdiv(len(tile.weight), STRIP.value)) for _ in range(2)]
+    _launch(_exponentials_kernel, blocks, tile, scratch, shift, target_logit, *strips)
+    return strips
+
+
+@functools.cache
+def tuned_blocks(device: torch.device, dtype: torch.dtype, hidden_size: int) -> tuning.Blocks:
+    """Tunes once a process. Neither the tokens nor the vocabulary are part of the key."""
+    choices = tuning.candidates(tuning.card_of(device), dtype)
+    if len(choices) == 1 or triton.knobs.runtime.interpret:
+        return choices[0]
+    generator = torch.Generator(device).manual_seed(0)  # the caller's random stream must not move
+    hidden, weight = (torch.randn(n, hidden_size, generator=generator, device=device, dtype=dtype) for n in TUNING_TILE)
+    tile = Tile(hidden, weight, None, torch.arange(len(hidden), device=device), hidden_size**-0.5, None)
+    shift = hidden.new_full((len(hidden),), LOWEST_SHIFT, dtype=torch.float32)
+
+    def run(blocks: tuning.Blocks) -> list[Tensor]:
+        scratch, target_logit = hidden.new_empty(TUNING_TILE), torch.zeros_like(shift)
+        return [scratch, target_logit, *_exponentials(blocks, tile, shift, target_logit, scratch)]
+
+    return tuning.fastest(choices, run)
+
+
+def _blocks_for(tile: Tile) -> tuning.Blocks:
+    return tuned_blocks(tile.hidden.device, tile.hidden.dtype, tile.hidden.shape[1])
 
 
 def accumulate(tile: Tile, sums: RunningSums, scratch: Tensor | None) -> None:
     """Adds the tile to `sums.mass`, and leaves `exp(z - shift) * slope` in `scratch` [R, C], if given."""
-    (n_rows, hidden_size), n_columns = tile.hidden.shape, len(tile.weight)
-    block_columns = _product_config(tile)["BLOCK_COLUMNS"]
-    n_blocks = triton.cdiv(n_columns, block_columns)
-    block_shift, block_mass = sums.mass.new_empty(n_rows, n_blocks), sums.mass.new_empty(n_rows, n_blocks)
-    _launch_product(_exponentials_kernel, tile, scratch, sums.shift, sums.target_logit, block_shift, block_mass)
-    _merge_kernel[(n_rows,)](
-        block_shift,
-        block_mass,
+    strip_shift, strip_mass = _exponentials(_blocks_for(tile), tile, sums.shift, sums.target_logit, scratch)
+    scratch, scratch_multiples = _scratch_arguments(tile, scratch)
+    _merge_kernel[(len(tile.hidden),)](
+        strip_shift,
+        strip_mass,
         sums.shift,
         sums.mass,
-        sums.weighted,
+        sums.mass if sums.weighted is None else sums.weighted,
         scratch,
-        n_columns,
-        HIDDEN=hidden_size,
-        BLOCK_COLUMNS=block_columns,
-        MAX_BLOCKS=triton.next_power_of_2(n_blocks),
-        WIDTH=_MERGE_WIDTH,
+        strip_shift.shape[1],
+        scratch_multiples,
+        HIDDEN=tile.hidden.shape[1],
     )
 
 
 def logit_gradients(tile: Tile, rival_logsumexp: Tensor, row_scale: Tensor, scratch: Tensor) -> None:
     """Writes `row_scale * slope * (1 at the target, else -exp(z - rival_logsumexp))` to `scratch` [R, C]."""
-    _launch_product(_logit_gradients_kernel, tile, scratch, rival_logsumexp, row_scale)
+    _launch(_logit_gradients_kernel, _blocks_for(tile), tile, scratch, rival_logsumexp, row_scale)

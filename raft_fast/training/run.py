@@ -21,7 +21,7 @@ from raft_fast.training.loop import train_steps
 from raft_fast.training.ranks import Ranks, join_ranks
 from raft_fast.training.run_folder import RunFolder, appearing_whole
 from raft_fast.training.startup_check import check_fast_path
-from raft_kernels.backends import resolve_backend
+from raft_kernels.backends import resolve_backend, triton_obstacle
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,9 @@ def _start_engine(family: Family, config: TrainConfig, dtype: torch.dtype, ranks
         raise UserError(f"--loss-backend: {error}") from None
     logger.info("model: %s in %s, on %d %s rank(s) with ZeRO-3", family.name, dtype, ranks.count, ranks.device.type)
     logger.info("attention: %s%s", attention, f" (a fallback: {obstacle})" if obstacle else "")
-    logger.info("loss: fused, on %s; sharing: %s", loss_backend, config.sharing)
+    obstacle = triton_obstacle(ranks.device) if config.loss_backend == "auto" and ranks.device.type == "cuda" else None
+    logger.info("loss: fused, on %s%s", loss_backend, f" (a fallback: {obstacle})" if obstacle else "")
+    logger.info("sharing: %s", config.sharing)
 
     def build() -> PackedModel:
         adapted = load_model(family, config, dtype)

@@ -1,23 +1,26 @@
-"""Compiles every kernel launch of the loss for one GPU architecture, with no GPU, and prints a JSON line for each.
+"""Compiles every kernel that the loss can launch on one card, with no GPU, and prints what was built as JSON.
 
 It is a program of its own because the interpreter, once switched on, replaces the compiler for the whole process.
-The launches are the package's own: only the driver is replaced, and each kernel is built but not started.
+The launches are the package's own: only the driver and the clock are replaced, and kernels are built but not started.
 """
 
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from raft_kernels import head, sequences_triton
-from raft_kernels.tile import Tile
+from raft_kernels import backends, raft_loss, tile_triton, tuning
+
+HIDDEN = 3584
 
 
 def describe(kernel):
@@ -25,12 +28,25 @@ def describe(kernel):
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    ptx = kernel.asm["ptx"]
     return {
         "kernel": kernel.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared_bytes": kernel.metadata.shared,
-        "products": sorted(set(re.findall(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)", kernel.asm["ptx"]))),
+        "products": sorted(set(re.findall(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)", ptx))),
+        "copy_bytes": sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared.*\], (\w+)", ptx)}),
     }
+
+
+def run_loss(dtype, n_rows=6, vocabulary=256, reward="log_odds", trained=True, misaligned=False, **options):
+    hidden = torch.zeros(n_rows, HIDDEN, dtype=dtype, requires_grad=trained)
+    weight = torch.zeros(vocabulary * HIDDEN + misaligned, dtype=dtype, requires_grad=trained)
+    weight = weight[misaligned:].view(vocabulary, HIDDEN)
+    targets, cu_seqlens = torch.zeros(n_rows, dtype=torch.long), torch.tensor([0, 0, 1, n_rows])
+    loss = raft_loss(hidden, weight, targets, cu_seqlens, reward=reward, backend="triton", **options).loss
+    if trained:
+        loss.backward()
 
 
 def main(architecture):
@@ -40,33 +56,36 @@ def main(architecture):
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     triton.runtime.driver.set_active(driver)
-    built = []
+    launched = []
     JITFunction.__getitem__ = lambda kernel, grid: (
-        lambda *arguments, **options: built.append(kernel.warmup(*arguments, grid=grid, **options))
+        lambda *arguments, **options: launched.append(kernel.warmup(*arguments, grid=grid, **options))
     )
+    card = tuning.Card(architecture // 10, 50 * 2**20)
+    backends.triton_obstacle, tuning.card_of = (lambda device: None), (lambda device: card)
+    tuning.do_bench, tile_triton.TUNING_TILE = mock.Mock(return_value=1.0), (16, 256)
 
-    def report(case):
-        for kernel in dict.fromkeys(built):
-            print(json.dumps({"case": case} | describe(kernel)))
-        built.clear()
+    builds = {}
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for blocks, reward in itertools.product(tuning.candidates(card, dtype), ("log_odds", "mean_logprob")):
+            with mock.patch.object(tile_triton, "tuned_blocks", return_value=blocks):
+                run_loss(dtype, reward=reward)
+            for kernel in set(launched) - set(builds):
+                builds[kernel] = {"dtype": str(dtype), "blocks": blocks} | describe(kernel)
 
-    cases = [
-        ("bfloat16", torch.bfloat16, 3584, 256, None),
-        ("float16, ragged, with bias and cap", torch.float16, 200, 131, 30.0),
-        ("float32", torch.float32, 576, 256, None),
-    ]
-    for case, dtype, width, vocabulary, softcap in cases:
-        hidden, weight = torch.zeros(5, width, dtype=dtype), torch.zeros(vocabulary, width, dtype=dtype)
-        bias = None if softcap is None else torch.zeros(vocabulary, dtype=dtype)
-        tile = Tile(hidden, weight, bias, torch.zeros(5, dtype=torch.long), 1.0, softcap)
-        head.head_forward(tile, "triton", with_hidden_gradient=True)
-        head.head_forward(tile, "triton", with_hidden_gradient=False)
-        head.head_backward(tile, "triton", torch.zeros(5), torch.zeros(5))
-        report(case)
-    for log_odds in (True, False):
-        logprobs, scored = torch.zeros(6, requires_grad=True), torch.ones(6, dtype=torch.bool)
-        sequences_triton.example_terms(logprobs, scored, torch.arange(0, 7, 2), log_odds)[0].sum().backward()
-    report("sequences")
+    run_loss(torch.bfloat16)
+    first_timings = tuning.do_bench.call_count
+    for n_rows, vocabulary in ((1, 1), (16, 257), (17, 4096), (300, 1000)):
+        bias = torch.zeros(vocabulary + 1)[1:]
+        run_loss(torch.bfloat16, n_rows, vocabulary, trained=False)
+        run_loss(torch.bfloat16, n_rows, vocabulary, misaligned=True, scratch_bytes=2**23)
+        run_loss(torch.bfloat16, n_rows, vocabulary, bias=bias, logit_scale=0.5, softcap=30)
+    report = {
+        "builds": list(builds.values()),
+        "first_timings": first_timings,
+        "later_timings": tuning.do_bench.call_count - first_timings,
+        "later_builds": [kernel.name for kernel in set(launched) - set(builds)],
+    }
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 import pytest
 
-from raft_kernels import head
+from raft_kernels import tiling
 
 
 @pytest.fixture(scope="module", params=["torch", "triton"])
@@ -10,7 +10,7 @@ def backend(request):
 
 @pytest.fixture(scope="module", autouse=True)
 def small_tiles():
-    """Small inputs then span several tiles, and a tile spans several of a kernel's blocks."""
+    """Small inputs then span several tiles, of 256 columns and about 64 rows."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(head, "TILE_SHAPES", {"cpu": (80, 144), "cuda": (80, 144)})
+        patch.setattr(tiling, "DEFAULT_SCRATCH_BYTES", {"cpu": 100_000, "cuda": 100_000})
         yield

@@ -2,33 +2,54 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-KERNELS = {
-    "_exponentials_kernel",
-    "_merge_kernel",
-    "_logit_gradients_kernel",
-    "_terms_kernel",
-    "_token_gradients_kernel",
+PRODUCT_KERNELS = {"_exponentials_kernel", "_logit_gradients_kernel"}
+KERNELS = PRODUCT_KERNELS | {"_merge_kernel", "_terms_kernel", "_token_gradients_kernel"}
+# architecture: kilobytes of shared memory for a block, and the tensor cores' instruction
+CARDS = {
+    80: (163, "mma.sync"),  # A100
+    86: (99, "mma.sync"),  # RTX 3090; the RTX 4090 runs the same instructions under the same limits
+    90: (227, "wgmma.mma_async"),  # H100
+    100: (227, "tcgen05.mma"),  # B200
+    120: (99, "mma.sync"),  # RTX 5090
 }
 
+pytestmark = pytest.mark.parametrize("architecture", CARDS)
 
-@pytest.mark.parametrize(
-    ("architecture", "product", "shared_kilobytes"),
-    [(80, "mma.sync", 99), (90, "wgmma.mma_async", 227), (100, "tcgen05.mma", 227)],  # 99 is a consumer card's
-)
-def test_every_kernel_compiles_to_machine_code(architecture, product, shared_kilobytes, request):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(request.config.rootpath / "kernels")}
-    program = Path(__file__).with_name("compile_for_target.py")
-    result = subprocess.run(
-        [sys.executable, program, str(architecture)], env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    builds = [json.loads(line) for line in result.stdout.splitlines()]
 
+@pytest.fixture(scope="module")
+def reports(pytestconfig):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(pytestconfig.rootpath / "kernels")}
+
+    def compile_for(architecture):
+        program = Path(__file__).with_name("compile_for_target.py")
+        command = [sys.executable, program, str(architecture)]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(CARDS, pool.map(compile_for, CARDS), strict=True))
+
+
+def test_every_configuration_fits_the_card_and_spills_nothing(reports, architecture):
+    builds = reports[architecture]["builds"]
     assert {build["kernel"] for build in builds} == KERNELS
-    assert max(build["shared_bytes"] for build in builds) <= shared_kilobytes * 1024
+    assert [build for build in builds if build["shared_bytes"] > CARDS[architecture][0] * 1024] == []
     assert [build for build in builds if build["spilled_bytes"]] == []
-    assert {name for build in builds if build["case"] == "bfloat16" for name in build["products"]} == {product}
+
+
+def test_half_precision_products_use_the_tensor_cores_and_16_byte_loads(reports, architecture):
+    builds = reports[architecture]["builds"]
+    products = [build for build in builds if build["kernel"] in PRODUCT_KERNELS and "16" in build["dtype"]]
+    assert {(*build["products"], *build["copy_bytes"]) for build in products} == {(CARDS[architecture][1], 16)}
+
+
+def test_other_tokens_vocabularies_and_options_cause_no_compiling_or_tuning(reports, architecture):
+    report = reports[architecture]
+    assert report["first_timings"] > 0
+    assert (report["later_builds"], report["later_timings"]) == ([], 0)

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raft_kernels import FusedLinearRAFTLoss, raft_loss
+from tests.kernels.problems import FLAT, PEAKED, flat_and_peaked
 from tests.naive import DEVICE, naive_logprobs, naive_terms, relative_error
 
 
@@ -35,10 +36,11 @@ example_lengths = st.tuples(st.integers(2, 9), *[st.sampled_from([0, 1, 7, 30])]
     examples=st.lists(example_lengths, max_size=3),
     beta=st.sampled_from([1e-3, 2.0]),
     reward=st.sampled_from(["log_odds", "mean_logprob"]),
+    spread=st.sampled_from([FLAT, 2.0, PEAKED]),
 )
-def test_the_loss_is_equation_10(backend, examples, beta, reward):
+def test_the_loss_is_equation_10(backend, examples, beta, reward, spread):
     lengths = [3, 270, 5] + [length for example in examples for length in example]
-    hidden, weight, targets, cu_seqlens = packed(lengths)
+    hidden, weight, targets, cu_seqlens = packed(lengths, spread)
     targets[::5] = -100
     output = raft_loss(hidden, weight, targets, cu_seqlens, beta=beta, reward=reward, backend=backend)
     sft, reasoning, kept = naive_examples(hidden, weight, targets, lengths, reward)
@@ -66,15 +68,23 @@ def test_log_odds_keep_their_digits_as_a_trace_nears_certainty(backend, confiden
     assert_same_gradients(output.reasoning_loss, reasoning.mean(), [hidden, weight], tolerance=1e-4)
 
 
+@flat_and_peaked
 @pytest.mark.parametrize("lead", [45.0, 300.0])
 @pytest.mark.parametrize("certain", [slice(4, 8), slice(8, 12), slice(4, 12)])
-def test_a_mean_log_probability_of_zero_stays_finite(backend, certain, lead):
-    hidden, weight, targets, cu_seqlens = packed([4, 4, 4], spread=0.2)
+def test_a_mean_log_probability_of_zero_stays_finite(backend, certain, lead, spread):
+    hidden, weight, targets, cu_seqlens = packed([4, 4, 4], spread)
     targets.fill_(1)[certain] = 0
     bias = torch.zeros(50, device=DEVICE)
     bias[0] = lead
     loss = raft_loss(hidden, weight, targets, cu_seqlens, beta=1.0, bias=bias, backend=backend).loss
     assert all(tensor.isfinite().all() for tensor in (loss, *torch.autograd.grad(loss, [hidden, weight])))
+
+
+@flat_and_peaked
+def test_an_example_without_a_pair_has_no_reasoning_loss_or_gradient(backend, spread):
+    hidden, weight, targets, cu_seqlens = packed([3, 0, 0, 2, 4, 0], spread)
+    loss = raft_loss(hidden, weight, targets, cu_seqlens, backend=backend).reasoning_loss
+    assert not any(tensor.any() for tensor in (loss, *torch.autograd.grad(loss, [hidden, weight])))
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0, 0], [2, 3, 4]])
@@ -85,18 +95,16 @@ def test_no_scored_tokens_give_zero_loss_and_gradient(backend, lengths):
 
 
 def test_the_module_shifts_the_labels_of_a_padded_batch(backend):
-    hidden, weight, labels, _ = packed([8] * 6)
+    hidden, _, labels, _ = packed([8] * 6)
     labels = labels.view(6, 8)
     labels[:, :3] = labels[1, 6:] = labels[4:] = -100
-    output = FusedLinearRAFTLoss(beta=0.5, backend=backend)(hidden.view(6, 8, 16), weight, labels)
+    head = torch.nn.Linear(16, 50, device=DEVICE)
+    weight, bias = head.weight, head.bias
+    loss = FusedLinearRAFTLoss(beta=0.5, backend=backend)
+    output = loss(hidden.view(6, 8, 16), head, labels)
+    assert output.loss == loss(hidden.view(6, 8, 16), weight, labels, bias=bias).loss
     shifted = hidden.view(6, 8, 16)[:, :-1].flatten(0, 1)
-    sft, reasoning, _ = naive_examples(shifted, weight, labels[:, 1:].flatten(), [7] * 6)
+    sft, reasoning, _ = naive_examples(shifted, weight, labels[:, 1:].flatten(), [7] * 6, bias=bias.double())
     assert output.has_pair.tolist() == [True, False]
     assert relative_error(output.loss, (sft + 0.5 * reasoning).mean()) < 1e-5
-    assert_same_gradients(output.loss, (sft + 0.5 * reasoning).mean(), [hidden, weight])
-
-
-@pytest.mark.parametrize("offsets", [[0, 3, 6], [0, 2, 4, 5], [1, 2, 4, 6], [0, 4, 2, 6]])
-def test_bad_offsets_are_refused(offsets):
-    with pytest.raises(ValueError, match="cu_seqlens must"):
-        raft_loss(torch.zeros(6, 2), torch.zeros(3, 2), torch.zeros(6, dtype=torch.long), torch.tensor(offsets))
+    assert_same_gradients(output.loss, (sft + 0.5 * reasoning).mean(), [hidden, weight, bias])

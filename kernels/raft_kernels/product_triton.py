@@ -1,0 +1,90 @@
+"""What the head's two Triton kernels share: one block's product, handed out as strips of logits."""
+
+import triton
+import triton.language as tl
+
+from raft_kernels.tile import COLUMN_MULTIPLE
+
+# The epilogue works on strips of this many columns whatever the block's width. That keeps it within the
+# registers, and makes blocks of different widths add their exponentials in the same order.
+STRIP = tl.constexpr(64)
+_COLUMN_MULTIPLE = tl.constexpr(COLUMN_MULTIPLE)
+
+
+@triton.jit
+def _split(block: tl.tensor) -> tuple[tl.tensor, ...]:
+    if block.shape[1] == STRIP:
+        return (block,)
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(block, (block.shape[0], 2, block.shape[1] // 2)), (0, 2, 1)))
+        return _split(left) + _split(right)
+
+
+@triton.jit
+def block_product(
+    hidden_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    n_rows: int,
+    n_columns: int,
+    group_size: int,
+    HIDDEN: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_HIDDEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, ...]]:
+    """This program's rows, the index of its first strip, and the strips of `hidden @ weight.T` in float32.
+
+    Rows and columns past the edge repeat the last one, so that no load needs a mask.
+    """
+    # Programs sweep all rows for `group_size` blocks of the weight, which stay in L2, before they take the next.
+    column_block, row_block = tl.swizzle2d(
+        tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), group_size
+    )
+    rows = row_block * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    columns = column_block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    depth = tl.arange(0, BLOCK_HIDDEN)
+    hidden_ptrs = hidden_ptr + tl.minimum(rows, n_rows - 1).to(tl.int64)[:, None] * HIDDEN + depth[None, :]
+    weight_ptrs = weight_ptr + tl.minimum(columns, n_columns - 1).to(tl.int64)[None, :] * HIDDEN + depth[:, None]
+    product = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    for start in range(0, HIDDEN, BLOCK_HIDDEN):
+        hidden, weight = tl.load(hidden_ptrs + start), tl.load(weight_ptrs + start)
+        product = tl.dot(hidden, weight, product, input_precision="ieee")  # float32 stays float32, not TF32
+    return rows, column_block * (BLOCK_COLUMNS // STRIP), _split(product)
+
+
+@triton.jit
+def strip_logits(
+    product: tl.tensor,
+    columns: tl.tensor,
+    n_columns: int,
+    bias_ptr: tl.tensor,
+    has_bias: int,
+    logit_scale: float,
+    softcap: float,
+) -> tl.tensor:
+    """A `softcap` of 0 is none. Options are branches, not variants, so one compiled and tuned kernel serves all."""
+    logits = product
+    if has_bias != 0:
+        logits += tl.load(bias_ptr + tl.minimum(columns, n_columns - 1))[None, :]
+    logits *= logit_scale
+    if softcap > 0:
+        decay = tl.exp(tl.abs(logits) * (-2 / softcap))  # tanh, in operations that the interpreter has too
+        logits = tl.where(logits < 0, -softcap, softcap) * (1 - decay) / (1 + decay)
+    return logits
+
+
+@triton.jit
+def scratch_row(scratch_ptr: tl.tensor, rows: tl.tensor, scratch_multiples: int) -> tl.tensor:
+    """The row stride comes as a count of multiples, which proves its alignment to the compiler."""
+    return scratch_ptr + rows.to(tl.int64) * scratch_multiples * _COLUMN_MULTIPLE
+
+
+@triton.jit
+def store_strip(
+    row_ptrs: tl.tensor, columns: tl.tensor, real: tl.tensor, values: tl.tensor, logits: tl.tensor, softcap: float
+) -> None:
+    """Stores `values` times the slope of the soft cap at `logits`, in the rows marked `real`."""
+    if softcap > 0:
+        tanh = logits * (1 / softcap)
+        values *= 1 - tanh * tanh
+    tl.store(row_ptrs[:, None] + columns[None, :], values.to(row_ptrs.dtype.element_ty), mask=real[:, None])

@@ -1,0 +1,49 @@
+"""The block shapes that the product kernels may use on each card, and the choice among them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: int
+    hidden: int
+    warps: int
+    stages: int
+
+
+class Card(NamedTuple):
+    major: int  # of the compute capability
+    l2_bytes: int
+
+
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":  # Triton's interpreter stands in for an H100
+        return Card(9, 50 * 2**20)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.major, properties.L2_cache_size)
+
+
+def candidates(card: Card, dtype: torch.dtype) -> Sequence[Blocks]:
+    """The likeliest first. A test compiles each for its cards: it fits their shared memory and spills no register."""
+    if dtype == torch.float32:
+        return [Blocks(64, 64, 16, 8, 2)]
+    if card.major == 9:
+        # Two of the last kind share a multiprocessor, where one multiplies while the other exponentiates.
+        return [Blocks(128, 256, 64, 8, 3), Blocks(128, 256, 64, 8, 4), Blocks(128, 128, 64, 4, 3)]
+    if card.major == 10:
+        return [Blocks(128, 256, 64, 8, 4), Blocks(128, 256, 64, 8, 3), Blocks(128, 128, 64, 8, 3)]
+    # These fit the 99 kB of shared memory on consumer cards.
+    return [Blocks(128, 256, 32, 8, 4), Blocks(128, 128, 64, 8, 3), Blocks(128, 64, 64, 4, 3)]
+
+
+def fastest(choices: Sequence[Blocks], run: Callable[[Blocks], Sequence[Tensor]]) -> Blocks:
+    """The fastest of those that give the very bits of the first, so that no result depends on a timing."""
+    expected = run(choices[0])
+    equals = [blocks for blocks in choices if all(map(torch.equal, run(blocks), expected))] or choices[:1]
+    return min(equals, key=lambda blocks: do_bench(partial(run, blocks), return_mode="median"))
