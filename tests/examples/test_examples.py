@@ -1,0 +1,57 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from examples import plain_loop, transformers_trainer
+from tests.examples.reference import (
+    HEADS,
+    LR,
+    STEPS,
+    assert_trained_as_by_the_naive_loss,
+    model_with,
+    trained_parameters,
+)
+from tests.launching import launch
+
+pytestmark = pytest.mark.parametrize("head", HEADS)
+
+
+def test_the_plain_loop(head):
+    model = model_with(head)
+    plain_loop.train(model, torch.optim.SGD(model.parameters(), lr=LR), STEPS)
+    assert_trained_as_by_the_naive_loss(head, trained_parameters(model))
+
+
+@pytest.mark.parametrize("library", ["transformers", "trl"])
+def test_a_trainer_with_gradient_accumulation(library, head, tmp_path):
+    example = transformers_trainer if library == "transformers" else pytest.importorskip("examples.trl_trainer")
+    model = model_with(head)
+    example.train(
+        model,
+        output_dir=tmp_path,
+        optim="sgd",
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        max_steps=STEPS,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        use_cpu=True,
+        bf16=False,
+    )
+    assert_trained_as_by_the_naive_loss(head, trained_parameters(model))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    status, output = launch(2, Path(__file__).with_name("on_two_ranks.py"), folder)
+    assert status == 0, output[-6000:]
+    return torch.load(folder / "parameters.pt")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks are CPU processes")
+@pytest.mark.parametrize("parallelism", ["ddp", "zero3", "fsdp2"])
+def test_two_ranks(two_ranks, parallelism, head):
+    assert_trained_as_by_the_naive_loss(head, two_ranks[parallelism, head])
