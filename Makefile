@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench bench-step gpu-check
 
 install: .venv/installed
 
@@ -22,4 +22,10 @@ lint: install
 	.venv/bin/mypy
 
 bench: install
-	.venv/bin/pytest benchmarks
+	.venv/bin/pytest benchmarks/test_loss.py
+
+bench-step: install
+	.venv/bin/pytest benchmarks/test_step.py
+
+gpu-check: install
+	.venv/bin/python -m benchmarks.gpu_check

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from raft_fast.config import Sharing, TrainConfig
+from raft_fast.models.family import Family
 from raft_fast.models.packed_model import PackedModel
 from raft_fast.objectives import RaftObjective
 from raft_fast.packing.attention import resolve_attention
@@ -60,7 +61,7 @@ def random_model(device: torch.device, dtype: torch.dtype) -> Any:
 
 def fast(model: Any, sharing: Sharing) -> Loss:
     attention, _ = resolve_attention("auto", model.device, model.dtype)
-    packed = PackedModel(model, None, attention, "auto")  # a family is needed only for images
+    packed = PackedModel(model, cast(Family, None), attention, "auto")  # a family is needed only for images
 
     def loss(sequences: Sequence[TokenSequence]) -> Tensor:
         batch = pack(sequences, sharing).to(model.device)
