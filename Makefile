@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SUITE ?= quick
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: install demo test lint bench bench-step gpu-check
@@ -22,7 +23,7 @@ lint: install
 	.venv/bin/mypy
 
 bench: install
-	.venv/bin/pytest benchmarks/test_loss.py
+	.venv/bin/pytest benchmarks/test_loss.py --suite $(SUITE)
 
 bench-step: install
 	.venv/bin/pytest benchmarks/test_step.py

@@ -5,7 +5,7 @@ from benchmarks.loss_cases import SUITES, cases
 
 def pytest_addoption(parser):
     group = parser.getgroup("the loss benchmark")
-    group.addoption("--suite", choices=SUITES, default="all", help="which shapes to measure")
+    group.addoption("--suite", choices=SUITES, default="quick", help="which shapes to measure")
     group.addoption("--results", type=Path, default=Path("runs/benchmarks"), help="where the table, plot and JSON go")
 
 

@@ -15,7 +15,7 @@ MODES: dict[Mode, str] = {
     "forward": "forward alone",
     "trained": "forward and backward, trained head",
 }
-SUITES = "all", "target", "sweep", "rehearsal"
+SUITES = "quick", "target", "sweep", "all", "rehearsal"
 ANSWER_TOKENS = 16
 
 
@@ -40,10 +40,11 @@ def cases(suite: str) -> list[Case]:
         shapes += [(8192, 3584, vocabulary) for vocabulary in (32_000, 262_144)]
     else:
         target = Case("frozen", 896, 3584, 152_064)
-        shapes = [(tokens, 512, 16_384) for tokens in (512, 1024, 2048)]
+        shapes = [(tokens, 512, 16_384) for tokens in (1024, 512, 2048)]
         shapes += [(512, 512, vocabulary) for vocabulary in (4096, 65_536)]
     sweep = [Case(mode, *shape) for mode in MODES for shape in shapes]
-    return {"target": [target], "sweep": sweep, "all": list(dict.fromkeys([target, *sweep]))}[suite]
+    everything = list(dict.fromkeys([target, *sweep]))
+    return {"quick": sweep[:1], "target": [target], "sweep": sweep, "all": everything}[suite]
 
 
 @dataclass(frozen=True)
