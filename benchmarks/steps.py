@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from raft_fast.config import Sharing, TrainConfig
 from raft_fast.models.family import Family
 from raft_fast.models.packed_model import PackedModel
-from raft_fast.objectives import RaftObjective
 from raft_fast.packing.attention import resolve_attention
 from raft_fast.packing.sequences import TokenSequence
 from raft_fast.packing.tree import pack
+from raft_fast.training.batch_loss import BatchLoss
 
 SMOLLM2_135M = LlamaConfig(
     vocab_size=49152,
@@ -65,7 +65,7 @@ def fast(model: Any, sharing: Sharing) -> Loss:
 
     def loss(sequences: Sequence[TokenSequence]) -> Tensor:
         batch = pack(sequences, sharing).to(model.device)
-        objective = RaftObjective(TrainConfig(batch_size=len(sequences) // 3), n_answer_tokens=0)
+        objective = BatchLoss(TrainConfig(batch_size=len(sequences) // 3))
         return objective(packed(batch), batch.cu_seqlens)[0]
 
     return loss
@@ -89,7 +89,7 @@ def _stock_pass(model: Any, sequences: Sequence[TokenSequence], trim_logits: boo
 
 def _equation_10(answers: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
     positive_odds, negative_odds = (means - torch.log1p(-means.exp()) for means in (positives, negatives))
-    return -(answers + RECIPE.beta * logsigmoid(positive_odds - negative_odds)).mean()
+    return -(answers + RECIPE.objective_beta * logsigmoid(positive_odds - negative_odds)).mean()
 
 
 def separate_passes(model: Any, trim_logits: bool) -> Loss:

@@ -2,7 +2,7 @@
 
 import sys
 
-from raft_fast.cli import train_command
+from raft_fast.cli import run_command
 
 if __name__ == "__main__":
-    sys.exit(train_command(sys.argv[1:], "deepspeed launch/train.py"))
+    sys.exit(run_command("train", sys.argv[1:], "deepspeed launch/train.py"))

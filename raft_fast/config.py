@@ -1,67 +1,134 @@
-"""Every setting of a run, once: this class is the recipe's schema, the flags and their help."""
+"""The settings of training and evaluation, once: these classes are the recipe's schema, the flags and their help."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-import yaml
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-)
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from raft_fast.errors import UserError, closest
-
-FORMAT_VERSION = 1  # of a recipe, and of the run folder that holds one as config.yaml
+from raft_fast.objectives import OBJECTIVES
 
 Sharing = Literal["all", "pair", "none"]
 AttentionBackend = Literal["auto", "flash_attn", "torch_varlen", "sdpa"]
+Precision = Literal["auto", "bfloat16", "float32"]
 _Fraction = Annotated[float, Field(ge=0, lt=1)]
+if TYPE_CHECKING:
+    ObjectiveName = str
+else:
+    ObjectiveName = Literal[tuple(OBJECTIVES)]
 
 
-class TrainConfig(BaseModel):
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelConfig(Settings):
+    """How a model is loaded, prompted and run."""
+
+    model: str = "Qwen/Qwen2.5-VL-7B-Instruct"
+    """A Hugging Face name or a local folder: Qwen2.5-VL, SmolVLM, Llama or Qwen2."""
+    adapter: Path | None = None
+    """A LoRA adapter to load. Training goes on from it, with its own rank, alpha and targets."""
+    instruction: str = "First reason step-by-step, then answer."
+    """What the prompt of a trace has that the prompt of the answer lacks. Empty for none."""
+    instruction_position: Literal["after", "before"] = "after"
+    """Where the instruction goes. After the question, the prompts share the question too."""
+    max_image_tokens: PositiveInt = 1280
+    """Larger images are scaled down to this many tokens."""
+
+    generate: bool = True
+    """When evaluating, generate answers. Without that there is no accuracy, only the figures from likelihoods."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest reply to generate. By default 32 tokens more than the longest answer, or 1024 with reasoning."""
+    generation_batch_size: PositiveInt = 32
+    """Replies that a rank generates at once."""
+    matcher: str | None = None
+    """FILE.py:function, your own function(prediction, answer) -> bool to judge generated answers."""
+
+    micro_batch_tokens: PositiveInt = 8192
+    """The most packed tokens that a rank runs at once. It sets the memory used, and does not change the update."""
+    image_cache_mb: NonNegativeInt = 2048
+    """Host memory, for each rank, that keeps encoded images from step to step."""
+    sharing: Sharing = "all"
+    """Run each shared prefix once (all), give the answer its own copy of the prompt (pair), or share none."""
+    precision: Precision = "auto"
+    """Of the frozen model; auto is bfloat16 on a GPU that has it. The adapter is always float32."""
+    attention: AttentionBackend = "auto"
+    """With auto, the first of the three that can run."""
+    loss_backend: Literal["auto", "triton", "torch"] = "auto"
+    """With auto, Triton on a GPU and PyTorch on a CPU."""
+    startup_check: bool = True
+    """Before the first step, compare the fast path with the model's own forward pass."""
+    zero_persistence_threshold: NonNegativeInt = 100_000
+    """ZeRO-3 keeps parameters with fewer elements than this whole on every rank."""
+    zero_reuse_distance: NonNegativeInt = 1_000_000_000
+    """ZeRO-3 keeps a gathered parameter if it is needed again within this many elements."""
+    zero_prefetch: NonNegativeInt = 50_000_000
+    """Elements that ZeRO-3 gathers ahead of their use."""
+
+
+class EvalConfig(ModelConfig):
+    """Evaluate a model, alone or with an adapter.
+
+    With an adapter, the model, the instruction, the image size and --reasoning default to how it was trained.
+    """
+
+    data: Path
+    """The rows, as JSON Lines."""
+    output: Path
+    """The folder for metrics.json and predictions.jsonl."""
+    overwrite: bool = False
+    """Replace an evaluation that is already in that folder."""
+    reasoning: bool = False
+    """Ask with the instruction, and take the answer from the end of the reasoning."""
+    shard: bool = False
+    """Shard the model over the ranks with ZeRO-3, if it is too large for one. Generation is then slower."""
+
+
+class TrainConfig(ModelConfig):
     """Train a LoRA adapter with RAFT. The defaults are the paper's recipe.
 
     An optional first argument names a YAML recipe, whose keys are these flags with underscores; flags override it.
     With neither a recipe nor --data, the bundled example runs.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    model: str = "Qwen/Qwen2.5-VL-7B-Instruct"
-    """A Hugging Face name or a local folder: Qwen2.5-VL, SmolVLM, Llama or Qwen2."""
     data: Path | None = None
     """The training rows, as JSON Lines."""
-    eval_data: Path | None = None
-    """Held-out rows, scored before and after training."""
     output: Path = Path("runs/raft")
     """The run's folder."""
     overwrite: bool = False
     """Replace a run that is already in that folder."""
-    adapter: Path | None = None
-    """A LoRA adapter to start from. Its own LoRA settings replace those below."""
+    label: str | None = None
+    """The method's name in reports. By default, the objective and the settings that set the run apart."""
+    log_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also send the metrics there."""
 
-    objective: Literal["raft", "sft"] = "raft"
-    """RAFT (Eq. 10), or its SFT term alone."""
-    beta: NonNegativeFloat = 1e-3
-    """The weight of the reasoning term."""
+    eval_data: Path | None = None
+    """Validation rows, evaluated before and after training."""
+    eval_every: NonNegativeInt = 0
+    """Also evaluate them every so many steps, and keep the best adapter in best/."""
+    best_by: Literal["accuracy", "rda", "log_likelihood"] = "accuracy"
+    """What makes an adapter the best."""
+
+    objective: ObjectiveName = "raft"
+    """RAFT (Eq. 10), or a baseline."""
+    beta: NonNegativeFloat | None = None
+    """The weight of the reasoning term: 0.001 for raft, 0.1 for orpo. Or the rewards' scale: dpo 0.1, simpo 2."""
+    simpo_gamma: NonNegativeFloat = 1.0
+    """SimPO's target margin."""
     reward: Literal["log_odds", "mean_logprob"] = "log_odds"
-    """What the reasoning term compares: log-odds (Eq. 9), or the mean log-probability."""
+    """What RAFT's reasoning term compares: log-odds (Eq. 9), or the mean log-probability."""
     sft_average: Literal["example", "token"] = "example"
     """Average the SFT term over the batch's examples (Eq. 10), or over its answer tokens."""
-    instruction: str = "First reason step-by-step, then answer."
-    """What the prompt of a trace has that the prompt of the answer lacks. Empty for none."""
-    instruction_position: Literal["after", "before"] = "after"
-    """Where the instruction goes. After the question, the prompts share the question too."""
     pairs: Literal["resample", "fixed"] = "resample"
     """Draw each example's pair of traces anew every epoch (Eq. 5), or once."""
+    negatives: PositiveInt = 1
+    """Wrong traces to set against each right one. They share its prompt, and their losses are averaged."""
     unpaired: Literal["drop", "keep"] = "drop"
     """Rows without both kinds of trace: leave them out, as the paper does, or keep them for the SFT term."""
+    without: Literal["neither", "positive", "negative"] = "neither"
+    """Leave one kind of trace out of RAFT's reasoning term (Table 6)."""
+    swap_pairs: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the rows whose right and wrong traces are exchanged (A.5)."""
 
     steps: PositiveInt = 400
     """Optimizer steps."""
@@ -79,6 +146,8 @@ class TrainConfig(BaseModel):
     """Seeds the adapter's initial weights, the order of the examples and the pairs."""
     save_every: NonNegativeInt = 0
     """Also save the adapter under checkpoints/ every so many steps; 0 for only at the end."""
+    activation_checkpointing: bool = True
+    """Recompute each layer in the backward pass, to save memory."""
 
     lora_rank: PositiveInt = 4
     """The rank of the adapter."""
@@ -89,73 +158,6 @@ class TrainConfig(BaseModel):
     lora_targets: tuple[str, ...] = ()
     """Names of the language model's linear layers to adapt, such as q_proj; none given means all of them."""
 
-    micro_batch_tokens: PositiveInt = 8192
-    """The most packed tokens that a rank runs at once. It sets the memory used, and does not change the update."""
-    max_image_tokens: PositiveInt = 1280
-    """Larger images are scaled down to this many tokens."""
-    image_cache_mb: NonNegativeInt = 2048
-    """Host memory, for each rank, that keeps encoded images from step to step."""
-    sharing: Sharing = "all"
-    """Run each shared prefix once (all), give the answer its own copy of the prompt (pair), or share none."""
-    precision: Literal["auto", "bfloat16", "float32"] = "auto"
-    """Of the frozen model; auto is bfloat16 on a GPU that has it. The adapter is always float32."""
-    attention: AttentionBackend = "auto"
-    """With auto, the first of the three that can run."""
-    loss_backend: Literal["auto", "triton", "torch"] = "auto"
-    """With auto, Triton on a GPU and PyTorch on a CPU."""
-    activation_checkpointing: bool = True
-    """Recompute each layer in the backward pass, to save memory."""
-    startup_check: bool = True
-    """Before the first step, compare the fast path with the model's own forward pass."""
-    zero_persistence_threshold: NonNegativeInt = 100_000
-    """ZeRO-3 keeps parameters with fewer elements than this whole on every rank."""
-    zero_reuse_distance: NonNegativeInt = 1_000_000_000
-    """ZeRO-3 keeps a gathered parameter if it is needed again within this many elements."""
-    zero_prefetch: NonNegativeInt = 50_000_000
-    """Elements that ZeRO-3 gathers ahead of their use."""
-
-
-class _RecipeLoader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where YAML would keep the last in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def read_recipe(path: Path) -> TrainConfig:
-    try:
-        with path.open("rb") as file:
-            settings = yaml.load(file, _RecipeLoader)
-    except OSError as error:
-        raise UserError(f"{path}: cannot read the recipe: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path}: not a valid YAML recipe: {error}") from None
-    if not isinstance(settings, dict):
-        raise UserError(f"{path}: a recipe is lines of 'setting: value'")
-    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"{path}: format_version is {version!r}, and this release reads {FORMAT_VERSION}")
-    try:
-        return TrainConfig.model_validate(settings)
-    except ValidationError as error:
-        raise UserError("\n".join(f"{path}: {_explain(detail)}" for detail in error.errors())) from None
-
-
-def _explain(detail: Any) -> str:
-    key = str(detail["loc"][0])
-    if detail["type"] != "extra_forbidden":
-        return f"{key} is {detail['input']!r}: {detail['msg']}"
-    suggestion = "lr" if key == "learning_rate" else closest(key, TrainConfig.model_fields)
-    return f"unknown setting {key!r}; " + (f"did you mean {suggestion!r}?" if suggestion else "--help lists them all")
-
-
-def write_recipe(config: TrainConfig, path: Path) -> None:
-    """Writes every setting, so that the recipe means the same if a default changes, and from any directory."""
-    settings = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
-    settings |= {name: str(value.absolute()) for name, value in config if isinstance(value, Path)}
-    if Path(config.model).is_dir():
-        settings["model"] = str(Path(config.model).absolute())
-    path.write_text(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    @property
+    def objective_beta(self) -> float:
+        return OBJECTIVES[self.objective].beta if self.beta is None else self.beta

@@ -6,15 +6,14 @@ The task shows that training works. It says nothing of how RAFT compares with SF
 """
 
 import io
-import json
 import random
-import uuid
 from pathlib import Path
 
 from PIL import Image, ImageDraw
 
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
+from raft_fast.files import write_json_lines, write_whole
 
 RECIPE = TrainConfig(
     model="HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -45,20 +44,13 @@ def _badge(colour: str, shape: str, rng: random.Random) -> bytes:
     return png.getvalue()
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Every rank writes the same bytes, so each file appears whole or not at all."""
-    partial = path.with_name(f".{uuid.uuid4().hex}")
-    partial.write_bytes(content)
-    partial.replace(path)
-
-
 def _write_split(folder: Path, split: str, count: int) -> Path:
     rng = random.Random(split)
-    lines = []
+    rows = []
     for index in range(count):
         colour, shape = list(_GUILDS)[index % len(_GUILDS)], list(_SIDES)[index % len(_SIDES)]
         name = f"{split}-{index}"
-        _write(folder / f"{name}.png", _badge(colour, shape, rng))
+        write_whole(folder / f"{name}.png", _badge(colour, shape, rng))
         traces = {guild: f"A {colour} {shape}, so the {guild}." for guild in _GUILDS.values()}
         row = {
             "id": name,
@@ -69,16 +61,15 @@ def _write_split(folder: Path, split: str, count: int) -> Path:
             "positives": [traces.pop(_GUILDS[colour])],
             "negatives": list(traces.values()),
         }
-        lines.append(json.dumps(row) + "\n")
-    _write(folder / f"{split}.jsonl", "".join(lines).encode())
+        rows.append(row)
+    write_json_lines(folder / f"{split}.jsonl", rows)
     return folder / f"{split}.jsonl"
 
 
 def with_demo_data(config: TrainConfig) -> TrainConfig:
-    """Draws the badges into the run's folder, and points the configuration at them."""
+    """Draws the badges into the run's folder, and points the configuration at them. All ranks draw the same."""
     folder = config.output / "badges"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         data, held_out = _write_split(folder, "train", 12), _write_split(folder, "held-out", 20)
     except OSError as error:
         raise UserError(f"{folder}: cannot write the example's data: {error.strerror}") from None

@@ -1,41 +1,57 @@
-"""What is minimised: which sequences an example needs, and the loss as a function of their log-probabilities."""
+"""What can be minimised. An objective imitates one sequence, prefers one trace to another, or does both.
 
+Its loss is `imitation + beta * preference`, or the one term that it has. To add one, add a line to `OBJECTIVES`.
+This module imports no torch, so that the command line can read it at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from raft_fast.config import TrainConfig
-from raft_fast.data.sampling import Draw
-from raft_fast.packing.sequences import NO_TRACE, SequenceEncoder, TokenSequence
-from raft_kernels.loss import loss_from_logprobs
+    from raft_fast.config import TrainConfig
+    from raft_fast.training.scores import Scores
 
 
-def raft_sequences(encoder: SequenceEncoder, draw: Draw) -> list[TokenSequence]:
-    """x -> y, x~ -> z+ and x~ -> z-."""
-    answer = encoder.answers(draw.example, [draw.example.answer])
-    if draw.positive is None or draw.negative is None:
-        return [*answer, NO_TRACE, NO_TRACE]
-    return answer + encoder.traces(draw.example, [draw.positive, draw.negative])
+def _raft(scores: Scores, config: TrainConfig) -> Tensor:
+    """Eq. 10. A trace that is left out (Table 6) has a reward of 0."""
+    if config.negatives == 1 and config.without == "neither":
+        return scores.fused_reasoning_losses(config.reward, config.loss_backend)
+    return scores.bradley_terry(scores.log_odds if config.reward == "log_odds" else scores.means)
+
+
+def _dpo(scores: Scores, config: TrainConfig) -> Tensor:
+    """Eq. 11."""
+    return scores.bradley_terry(config.objective_beta * (scores.sums - scores.reference_sums))
+
+
+def _simpo(scores: Scores, config: TrainConfig) -> Tensor:
+    return scores.bradley_terry(config.objective_beta * scores.means, margin=config.simpo_gamma)
+
+
+def _orpo(scores: Scores, config: TrainConfig) -> Tensor:
+    return scores.bradley_terry(scores.log_odds)
 
 
 @dataclass(frozen=True)
-class RaftObjective:
-    """Eq. 10 for one global batch. Each micro-batch gives its share, so the shares add up however it is cut."""
+class Objective:
+    title: str
+    imitates: Literal["answer", "positive"] | None = None
+    prefers: Callable[[Scores, TrainConfig], Tensor] | None = None  # [B], each example's loss
+    beta: float = 0.0  # unless the recipe sets one
+    averages_tokens: bool = False  # imitation is a mean over the batch's tokens, whatever the recipe says
+    needs_reference: bool = False
 
-    config: TrainConfig
-    n_answer_tokens: int  # in the global batch
 
-    def __call__(self, logprobs: Tensor, cu_seqlens: Tensor) -> tuple[Tensor, Tensor]:
-        """The share of the loss, and figures that `metrics` takes once they are summed over the global batch."""
-        config, scored = self.config, torch.ones_like(logprobs, dtype=torch.bool)
-        terms = loss_from_logprobs(logprobs, scored, cu_seqlens, config.beta, config.reward, config.loss_backend)
-        sft = terms.sft_losses.sum() / (self.n_answer_tokens if config.sft_average == "token" else config.batch_size)
-        reasoning = terms.reasoning_losses.sum() / config.batch_size
-        loss = sft + config.beta * reasoning
-        return loss, torch.stack([loss, sft, reasoning, terms.prefers_positive.sum(), terms.has_pair.sum()]).detach()
-
-    @staticmethod
-    def metrics(figures: Tensor) -> dict[str, float | None]:
-        loss, sft, reasoning, preferred, pairs = figures.tolist()
-        return {"loss": loss, "sft_loss": sft, "reasoning_loss": reasoning, "rda": preferred / pairs if pairs else None}
+OBJECTIVES = {
+    "raft": Objective("RAFT", "answer", _raft, beta=1e-3),
+    "sft": Objective("SFT", "answer"),
+    "cot": Objective("CoT-FT", "positive"),
+    "dpo": Objective("DPO", None, _dpo, beta=0.1, needs_reference=True),
+    "simpo": Objective("SimPO", None, _simpo, beta=2.0),
+    "orpo": Objective("ORPO", "positive", _orpo, beta=0.1, averages_tokens=True),
+}

@@ -1,4 +1,6 @@
 import functools
+import json
+import logging
 import os
 from pathlib import Path
 
@@ -20,6 +22,13 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+@pytest.fixture(autouse=True)
+def forget_log_handlers():
+    """A command's handler writes to the output of the test that ran it, which is closed afterwards."""
+    yield
+    logging.getLogger("raft_fast").handlers.clear()
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """family -> the folders of a tiny model and of a random adapter for it."""
@@ -39,3 +48,41 @@ def real_inputs():
     if not (folder := os.environ.get("RAFT_FAST_TEST_INPUTS")):
         pytest.skip("set RAFT_FAST_TEST_INPUTS to a folder that holds qwen2_5_vl_processor/ and qwen3_tokenizer/")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    from raft_fast.running.ranks import join_ranks
+
+    with join_ranks() as joined:
+        yield joined
+
+
+@pytest.fixture(scope="session")
+def train_here(ranks):
+    """Trains in the test's own process, as the only rank."""
+    from raft_fast.config import TrainConfig
+    from raft_fast.training.inputs import read_inputs
+    from raft_fast.training.run import train
+
+    def run(**settings):
+        config = TrainConfig(**settings)
+        train(config, read_inputs(config), ranks)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def evaluate_here(ranks):
+    """Takes flags, and returns the metrics and the predictions."""
+    from raft_fast.cli import parse
+    from raft_fast.evaluation.inputs import read_eval_inputs
+    from raft_fast.evaluation.run import evaluate
+    from tests.launching import flags, read_lines
+
+    def run(*switches, **settings):
+        config = parse("eval", [*flags({"precision": "float32"} | settings), *switches])
+        evaluate(config, read_eval_inputs(config), ranks)
+        return json.loads((config.output / "metrics.json").read_text()), read_lines(config.output / "predictions.jsonl")
+
+    return run

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import socket
@@ -6,6 +7,21 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+
+
+RAFT_FAST = [
+    sys.executable,
+    "-c",
+    "import sys; sys.path.append('kernels'); from raft_fast.cli import main; sys.exit(main())",
+]
+
+
+def flags(settings):
+    return [text for name, value in settings.items() for text in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().split("\n") if line]
 
 
 def launch(n_ranks, script, *arguments, on_cpu=True):

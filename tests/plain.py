@@ -78,6 +78,14 @@ class PlainRaft:
         sft = sft / (n_tokens if sft_average == "token" else len(self.rows))
         return sft, reasoning / len(self.rows), sum(preferred) / len(preferred)
 
+    def generate(self, row, question, max_new_tokens):
+        """The stock greedy reply, and its number of tokens."""
+        inputs, tokenizer = self.inputs(row, question), getattr(self.processor, "tokenizer", self.processor)
+        stops = [tokenizer.eos_token_id, tokenizer.get_vocab().get("<end_of_utterance>", tokenizer.eos_token_id)]
+        reply = self.model.generate(**inputs, max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=stops)
+        reply = reply[0, inputs.input_ids.shape[1] :]
+        return tokenizer.decode(reply, skip_special_tokens=True).strip(), len(reply)
+
     def train(self, steps, lr, beta, max_grad_norm=1.0, weight_decay=0.0, **options):
         """One step of warm-up, then cosine decay. Returns the metrics of each step."""
         optimizer = torch.optim.AdamW(self.trained.values(), weight_decay=weight_decay)

@@ -4,20 +4,21 @@ from pathlib import Path
 
 import pytest
 
-from raft_fast import demo
-from raft_fast.cli import parse_config, train_command
-from raft_fast.config import TrainConfig, read_recipe, write_recipe
+from raft_fast import cli, demo
+from raft_fast.cli import COMMANDS, run_command
+from raft_fast.config import TrainConfig
 from raft_fast.data.jsonl import read_examples
+from raft_fast.recipes import read_recipe, write_recipe
 from tests.launching import ROOT
 
 
 def parse(*arguments):
-    return parse_config([str(argument) for argument in arguments], "train")
+    return cli.parse("train", [str(argument) for argument in arguments])
 
 
 def test_the_defaults_are_the_papers_recipe():
     config = parse("--local_rank=0", "--data", "rows.jsonl")
-    assert (config.lr, config.warmup_ratio, config.batch_size, config.beta) == (1e-4, 0.05, 32, 1e-3)
+    assert (config.lr, config.warmup_ratio, config.batch_size, config.objective_beta) == (1e-4, 0.05, 32, 1e-3)
     assert (config.lora_rank, config.lora_alpha, config.max_grad_norm, config.overwrite) == (4, 8, 1.0, False)
     assert parse(ROOT / "launch/recipes/paper.yaml", "--data", "rows.jsonl") == config
 
@@ -32,7 +33,7 @@ def test_flags_override_the_recipe(tmp_path, encoding):
 def test_a_saved_configuration_is_a_recipe(tmp_path):
     config = TrainConfig(data=tmp_path, output=tmp_path, instruction="é: no", lora_targets=["q_proj"], lr=1e-5)
     write_recipe(config, tmp_path / "config.yaml")
-    assert read_recipe(tmp_path / "config.yaml") == config
+    assert read_recipe(tmp_path / "config.yaml") == config.model_copy(update={"beta": 1e-3})
 
 
 @pytest.mark.parametrize(
@@ -52,7 +53,7 @@ def test_a_saved_configuration_is_a_recipe(tmp_path):
 )
 def test_a_bad_recipe_is_one_message(tmp_path, capsys, recipe, message):
     (tmp_path / "r.yaml").write_text(recipe)
-    assert train_command([str(tmp_path / "r.yaml")], "train") == 1
+    assert run_command("train", [str(tmp_path / "r.yaml")]) == 1
     error = capsys.readouterr().err
     assert error.startswith(f"error: {tmp_path / 'r.yaml'}: ")
     assert message in error
@@ -72,6 +73,27 @@ def test_help_lists_every_setting_without_importing_torch():
     shown = subprocess.check_output([sys.executable, "-c", program, "train", "--help"], cwd=ROOT, text=True)
     assert all(f"--{name.replace('_', '-')}" in shown for name in TrainConfig.model_fields)
     assert "Optimizer steps" in shown
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run_command(name, ["--help"])
+    assert "--output" in capsys.readouterr().out
+
+
+def test_an_adapter_brings_its_settings_unless_a_recipe_or_a_flag_gives_others(tmp_path):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (tmp_path / name).touch()
+    trained = TrainConfig(model="mine", instruction="Think.", max_image_tokens=64, objective="cot", steps=7)
+    write_recipe(trained, tmp_path / "recipe.yaml")
+    (tmp_path / "r.yaml").write_text("instruction: Ponder.")
+    config = parse(tmp_path / "r.yaml", "--data", "d", "--adapter", tmp_path, "--max-image-tokens", 9)
+    assert config == TrainConfig(data="d", adapter=tmp_path, model="mine", instruction="Ponder.", max_image_tokens=9)
+    evaluation = ["--data", "d", "--output", "o", "--adapter", str(tmp_path)]
+    config = cli.parse("eval", evaluation)
+    assert (config.model, config.instruction, config.max_image_tokens, config.reasoning) == ("mine", "Think.", 64, True)
+    assert not cli.parse("eval", [*evaluation, "--no-reasoning"]).reasoning
 
 
 def test_no_arguments_mean_the_example_which_replaces_only_its_own_run():

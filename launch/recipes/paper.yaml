@@ -2,7 +2,6 @@
 #   deepspeed launch/train.py launch/recipes/paper.yaml --data traces.jsonl --output runs/mine
 format_version: 1
 model: Qwen/Qwen2.5-VL-7B-Instruct
-beta: 0.001
 steps: 400  # the paper takes 400 to 1600, by the size of the data
 batch_size: 32
 lr: 1.0e-4

@@ -38,3 +38,10 @@ class Example:
                 if len(wrong) < len(options):
                     return wrong
         return None
+
+    def choices_problem(self) -> str | None:
+        if len(self.choices) > MOST_CHOICES:
+            return f"{len(self.choices)} choices, and the limit is {MOST_CHOICES}; list them in the question"
+        if self.choices and self.wrong_answers() is None:
+            return f"the answer {self.answer!r} is neither one of the choices nor the letter of one"
+        return None

@@ -1,16 +1,18 @@
-"""Reads canonical rows from JSON Lines, and reports every bad row at once."""
+"""Canonical rows as JSON Lines. Reading reports every bad row at once."""
 
-import codecs
 import functools
 import json
 import logging
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from raft_fast.data.example import MOST_CHOICES, Example
+from raft_fast.data.example import Example
 from raft_fast.data.images import ImageFile, inspect_image
+from raft_fast.data.text import encoding_of
 from raft_fast.errors import UserError, closest, raise_problems
+from raft_fast.files import write_json_lines
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +22,7 @@ _FIELDS = ("id", "question", "answer", "choices", "images", "system", "positives
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open("rb") as raw:
-            encoding = "utf-16" if raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
+            encoding = encoding_of(raw.read(2))
         # Bytes that are not UTF-8 pass as surrogates, so that `_text` can name their row.
         with path.open(encoding=encoding, errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
@@ -92,10 +94,8 @@ def _example(row: dict[str, Any], path: Path, number: int, inspect: Callable[[Pa
         negatives=_texts("negatives", row.get("negatives")),
         source=f"{path}:{number}",
     )
-    if len(example.choices) > MOST_CHOICES:
-        raise UserError(f"{len(example.choices)} choices, and the limit is {MOST_CHOICES}; list them in the question")
-    if example.choices and example.wrong_answers() is None:
-        raise UserError(f"the answer {example.answer!r} is neither one of the choices nor the letter of one")
+    if problem := example.choices_problem():
+        raise UserError(problem)
     return example
 
 
@@ -121,3 +121,16 @@ def read_examples(path: Path) -> list[Example]:
     if unused_fields:
         logger.warning("warning: %s: these fields are not used: %s", path, ", ".join(map(repr, sorted(unused_fields))))
     return examples
+
+
+def canonical_row(example: Example, images: Sequence[Path], folder: Path) -> dict[str, Any]:
+    """For a file in `folder`. Empty fields are left out."""
+    paths = [
+        Path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve())).as_posix() for image in images
+    ]
+    row = {name: getattr(example, name) for name in _FIELDS} | {"images": paths}
+    return {name: value for name, value in row.items() if value}
+
+
+def write_examples(path: Path, examples: Sequence[Example]) -> None:
+    write_json_lines(path, [canonical_row(row, [image.path for image in row.images], path.parent) for row in examples])

@@ -1,5 +1,6 @@
 """What training must know about a kind of model, short of its weights. This base class is the text models."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ class Family:
 
     def __init__(self, name: str, config: Any, max_image_tokens: int) -> None:
         self.name = name
-        self.context_length: int = config.get_text_config().max_position_embeddings
+        self.context_length: int = getattr(config.get_text_config(), "max_position_embeddings", sys.maxsize)
         self.processor: Any = self._load_processor(max_image_tokens)
         self.tokenizer: Any = self.processor.tokenizer if self.processor else AutoTokenizer.from_pretrained(name)
 

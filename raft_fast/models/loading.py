@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftConfig, get_peft_model
 from torch import nn
 from transformers import AutoConfig
 
-from raft_fast.config import TrainConfig
+from raft_fast.config import ModelConfig, Precision, TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.models.family import Family
 from raft_fast.models.qwen2_5_vl import Qwen25VL
@@ -42,10 +42,19 @@ def _unsupported_feature(config: Any) -> str | None:
     return None
 
 
-def load_family(name: str, max_image_tokens: int) -> Family:
-    """Reads the model's configuration and tokenizer, but no weights."""
+def resolve_precision(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return getattr(torch, precision)
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def load_family(name: str, max_image_tokens: int, packed: bool = True) -> Family:
+    """Reads the model's configuration and tokenizer, but no weights. Any text model will do if it is not `packed`."""
     with _loading(f"the model {name}"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if not packed and not hasattr(config, "vision_config"):
+            return Family(name, config, max_image_tokens)
         if feature := _unsupported_feature(config):
             raise UserError(f"{name} is not supported: {feature}")
         return FAMILIES[config.model_type](name, config, max_image_tokens)
@@ -79,7 +88,7 @@ def _saved_adapter(model: Any, folder: Path) -> Any:
     with _loading(f"the adapter {folder}"):
         lora = PeftConfig.from_pretrained(str(folder))
         if not isinstance(lora, LoraConfig) or lora.use_dora:
-            raise UserError(f"{folder}: only plain LoRA adapters can be trained further")
+            raise UserError(f"{folder}: only plain LoRA adapters are supported")
         lora.inference_mode = False
         adapted = get_peft_model(model, lora)
         try:  # not PeftModel.from_pretrained, which only warns of weights that it did not find
@@ -95,10 +104,16 @@ def _saved_adapter(model: Any, folder: Path) -> Any:
     return adapted
 
 
-def load_model(family: Family, config: TrainConfig, dtype: torch.dtype) -> Any:
-    """The stock model inside a `PeftModel`, in which only the adapter trains."""
+def load_stock_model(family: Family, dtype: torch.dtype, **options: Any) -> Any:
     with _loading(f"the model {family.name}"):
-        model = family.model_class.from_pretrained(family.name, dtype=dtype, attn_implementation="sdpa")
+        return family.model_class.from_pretrained(family.name, dtype=dtype, **options)
+
+
+def load_model(family: Family, config: ModelConfig, dtype: torch.dtype) -> Any:
+    """The stock model inside a `PeftModel`, in which only the adapter trains. To evaluate, it may have no adapter."""
+    model = load_stock_model(family, dtype, attn_implementation="sdpa")
+    if not isinstance(config, TrainConfig):
+        return _saved_adapter(model, config.adapter) if config.adapter else model
     if config.activation_checkpointing:
         # transformers renamed this method after 5.17.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable

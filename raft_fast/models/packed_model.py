@@ -1,12 +1,17 @@
 """A stock model run on a packed batch: tokens in, log-probabilities of the replies out."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from raft_fast.data.images import ImageFile
 from raft_fast.models.family import Family, VisionFamily
+from raft_fast.models.generation import Decoding, Generated, generate
 from raft_fast.models.image_features import ImageFeatures
 from raft_fast.models.lora import fuse_lora
 from raft_fast.packing.attention import gather_rows, tree_attention
@@ -33,7 +38,7 @@ class PackedModel(nn.Module):
     def __init__(
         self, adapted: Any, family: Family, attention: str, loss_backend: Backend, image_cache_bytes: int = 0
     ) -> None:
-        """`adapted` is a `PeftModel`. Its language model is switched to tree attention and fused LoRA layers."""
+        """`adapted` is a stock model or a `PeftModel`. It is switched to tree attention and fused LoRA layers."""
         super().__init__()
         self.adapted: Any = adapted
         self.family, self.attention = family, attention
@@ -45,13 +50,21 @@ class PackedModel(nn.Module):
 
     @property
     def _stock(self) -> Any:
-        return self.adapted.get_base_model()
+        return self.adapted.get_base_model() if isinstance(self.adapted, PeftModel) else self.adapted
 
     def _use_attention(self, implementation: str) -> None:
         self._stock.get_decoder().config._attn_implementation = implementation
 
-    def needs_vision_tower(self, batch: PackedBatch) -> bool:
-        return bool(self._images and self._images.missing(batch.images))
+    @contextmanager
+    def _stock_attention(self) -> Iterator[None]:
+        self._use_attention("sdpa")
+        try:
+            yield
+        finally:
+            self._use_attention(_TREE_ATTENTION)
+
+    def needs_vision_tower(self, images: Sequence[ImageFile]) -> bool:
+        return bool(self._images and self._images.missing(images))
 
     def forward(self, batch: PackedBatch, run_vision_tower: bool = False) -> Tensor:
         """[N] float32. `run_vision_tower` calls the tower even if only another rank has an image for it."""
@@ -76,9 +89,14 @@ class PackedModel(nn.Module):
         """The reply's token log-probabilities from the model's own forward pass, attention, positions and head."""
         tokens, n_scored = torch.from_numpy(sequence.tokens), len(sequence.reply)
         inputs = {name: value.to(device) for name, value in self.family.stock_inputs(tokens, sequence.images).items()}
-        self._use_attention("sdpa")
-        try:
+        with self._stock_attention():
             logits = self._stock(**inputs, use_cache=False, logits_to_keep=n_scored + 1).logits[0, :-1]
-        finally:
-            self._use_attention(_TREE_ATTENTION)
         return -nn.functional.cross_entropy(logits.float(), tokens[-n_scored:].to(device), reduction="none")
+
+    def generate(
+        self, prompts: Sequence[TokenSequence], decoding: Decoding, run_vision_tower: bool, in_step_with_ranks: bool
+    ) -> list[Generated]:
+        with self._stock_attention():
+            return generate(
+                self._stock, self.family, self._images, prompts, decoding, run_vision_tower, in_step_with_ranks
+            )

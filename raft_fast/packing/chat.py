@@ -14,6 +14,12 @@ logger = logging.getLogger(__name__)
 # Unicode noncharacters, which are reserved for a program's own use.
 _ESCAPE = "\ufdd0\ufdd1"
 _REPLY = "\ufdd2\ufdd3"
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for turn in messages %}"
+    "{% if turn.role == 'system' %}{{ turn.content + '\\n\\n' }}"
+    "{% elif turn.role == 'user' %}{{ 'Question: ' + turn.content + '\\nAnswer:' }}"
+    "{% else %}{{ ' ' + turn.content + (eos_token or '') }}{% endif %}{% endfor %}"
+)
 
 
 class ChatFormat:
@@ -29,10 +35,11 @@ class ChatFormat:
         spellings = "|".join(map(re.escape, sorted(special.values(), key=len, reverse=True))) or "(?!)"
         self._special = re.compile(f"({spellings})")
         self._special_start = re.compile(f"(?={spellings}).")
-        self._has_template = bool((processor or tokenizer).chat_template)
-        if not self._has_template:
+        self.template = (processor or tokenizer).chat_template or _PLAIN_TEMPLATE
+        if self.template is _PLAIN_TEMPLATE:
             logger.warning("warning: the model has no chat template; falling back to 'Question: ...\\nAnswer:'")
         self._before_reply, self._end_of_turn = self._reply_frame()
+        self.stop_token = self.tokenize(self._end_of_turn)[-1]
 
     def _render(self, turns: Sequence[tuple[str, str, int]], for_generation: bool) -> str:
         """A turn is a role, its text and its number of images."""
@@ -44,19 +51,19 @@ class ChatFormat:
         ]
         try:
             templater = self._processor or self._tokenizer
-            return templater.apply_chat_template(messages, tokenize=False, add_generation_prompt=for_generation)
+            plain = {"chat_template": _PLAIN_TEMPLATE} if self.template is _PLAIN_TEMPLATE else {}
+            return templater.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=for_generation, **plain
+            )
         except TemplateError as error:
             raise UserError(f"the model's chat template refuses the prompt: {error}") from None
 
     def _reply_frame(self) -> tuple[str, str]:
-        before, end = " ", None
-        if self._has_template:
-            prompt = self.prompt("?")
-            opening, _, closing = self._render([("user", "?", 0), ("assistant", _REPLY, 0)], False).partition(_REPLY)
-            before = opening.removeprefix(prompt) if opening.removeprefix(prompt).isspace() else ""
-            if first_special := self._special.search(closing):
-                end = closing[: first_special.end()]  # generation stops here, so what follows is not learned
-        if not (end := end or self._tokenizer.eos_token):
+        prompt = self.prompt("?")
+        opening, _, closing = self._render([("user", "?", 0), ("assistant", _REPLY, 0)], False).partition(_REPLY)
+        before = opening.removeprefix(prompt) if opening.removeprefix(prompt).isspace() else ""
+        first_special = self._special.search(closing)  # generation stops here, so what follows is not learned
+        if not (end := closing[: first_special.end()] if first_special else self._tokenizer.eos_token):
             raise UserError("the tokenizer has no end-of-sequence token, so the model could not learn to stop")
         return before, end
 
@@ -67,9 +74,6 @@ class ChatFormat:
     def prompt(self, question: str, system: str | None = None, n_images: int = 0) -> str:
         """The text for `tokenize`, with one placeholder for each image."""
         question, system = self._escape(question), system and self._escape(system)
-        if not self._has_template:
-            opening = (self._tokenizer.bos_token or "") + (f"{system}\n\n" if system else "")
-            return f"{opening}Question: {question}\nAnswer:"
         return self._render([*([("system", system, 0)] if system else []), ("user", question, n_images)], True)
 
     def tokenize(self, text: str) -> list[int]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from raft_fast.data.example import Example
 from raft_fast.data.images import ImageFile
+from raft_fast.data.sampling import Draw
 from raft_fast.errors import UserError, raise_problems
 from raft_fast.models.family import Family
 from raft_fast.packing.chat import ChatFormat
@@ -16,7 +17,7 @@ _END_OF_TURN_BYTES = 64  # more than any template puts around a reply
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """A prompt and a reply to score. With an empty reply, it holds the place of a missing trace."""
+    """A prompt and a reply to score. With an empty reply, it holds the place of one that is left out."""
 
     tokens: np.ndarray  # [L]
     positions: np.ndarray  # [L], or [3, L] under M-RoPE
@@ -30,7 +31,7 @@ class TokenSequence:
         return self.tokens[self.prompt_length :]
 
 
-NO_TRACE = TokenSequence(np.zeros(0, np.int64), np.zeros(0, np.int64), prompt_length=0, is_trace=True)
+LEFT_OUT = TokenSequence(np.zeros(0, np.int64), np.zeros(0, np.int64), prompt_length=0, is_trace=True)
 
 
 class SequenceEncoder:
@@ -38,6 +39,26 @@ class SequenceEncoder:
         self._family = family
         self._chat = ChatFormat(family.tokenizer, family.processor)
         self._instruction, self._instruction_first = instruction, instruction_first
+        self.stop_token = self._chat.stop_token
+
+    def length_of(self, text: str) -> int:
+        return len(self._chat.tokenize(text))
+
+    def prompt(self, example: Example, is_trace: bool = False) -> TokenSequence:
+        """x or x~, to generate from."""
+        return self._encode(example, [None], is_trace)[0]
+
+    def answer_and_traces(self, example: Example, answer: str | None, *traces: str | None) -> list[TokenSequence]:
+        """x -> y, then x~ -> z for each trace. One that is None is left out, but keeps its place."""
+        present = [trace for trace in traces if trace is not None]
+        encoded = iter(self.traces(example, present) if present else ())
+        first = [LEFT_OUT] if answer is None else self.answers(example, [answer])
+        return first + [LEFT_OUT if trace is None else next(encoded) for trace in traces]
+
+    def drawn(self, draw: Draw) -> list[TokenSequence]:
+        """y, z+ and z-. Without a pair, both traces are left out."""
+        pair = (draw.positive, draw.negatives[0]) if draw.example.has_pair else (None, None)
+        return self.answer_and_traces(draw.example, draw.example.answer, *pair)
 
     def answers(self, example: Example, answers: Iterable[str]) -> list[TokenSequence]:
         """x -> y, for each answer."""
@@ -54,13 +75,14 @@ class SequenceEncoder:
         prompt = self._chat.prompt("\n".join(parts), example.system, len(example.images))
         return self._family.expand_images(prompt, example.images)
 
-    def _encode(self, example: Example, replies: Iterable[str], is_trace: bool) -> list[TokenSequence]:
+    def _encode(self, example: Example, replies: Iterable[str | None], is_trace: bool) -> list[TokenSequence]:
         prompt = self._prompt(example, is_trace)
         prompt_tokens = self._chat.tokenize(prompt)
         slots = self._family.image_slots(np.array(prompt_tokens), example.images)
         sequences = []
         for reply in replies:
-            tokens = np.array(prompt_tokens + self._chat.reply_tokens(prompt, reply), np.int64)
+            reply_tokens = [] if reply is None else self._chat.reply_tokens(prompt, reply)
+            tokens = np.array(prompt_tokens + reply_tokens, np.int64)
             positions = self._family.positions(len(tokens), example.images, slots)
             sequences.append(TokenSequence(tokens, positions, len(prompt_tokens), is_trace, example.images, slots))
         return sequences

@@ -21,7 +21,7 @@ from raft_fast.data.images import ImageFile
 from raft_fast.packing.sequences import TokenSequence
 
 # What a rank runs when it has nothing to do but must keep step with the others. None of it is scored.
-_IDLE = TokenSequence(np.zeros(9, np.int64), np.arange(9), prompt_length=9, is_trace=False)
+IDLE = TokenSequence(np.zeros(9, np.int64), np.arange(9), prompt_length=9, is_trace=False)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _offsets(lengths: Iterable[int]) -> Tensor:
 
 
 def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
-    runnable = [sequence for sequence in sequences if len(sequence.reply)] or [_IDLE]
+    runnable = [sequence for sequence in sequences if len(sequence.reply)] or [IDLE]
     tree_keys = _TreeKeys(sharing)
     keyed = [tree_keys(sequence) for sequence in runnable]
 
@@ -140,7 +140,7 @@ def micro_batches(groups: Iterable[Sequence[TokenSequence]], budget: int, sharin
         )
 
     for group in groups:
-        keyed = [tree_keys(sequence) for sequence in group]
+        keyed = [tree_keys(sequence) for sequence in group if len(sequence.reply)]
         n_tokens += tokens_added(keyed, in_batch)
         if not batches or n_tokens > budget:
             batches.append([])

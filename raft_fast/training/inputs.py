@@ -3,10 +3,15 @@
 import logging
 from dataclasses import dataclass, replace
 
+from raft_fast.adapters import check_adapter
 from raft_fast.config import TrainConfig
+from raft_fast.data.answers import Matcher, load_matcher
 from raft_fast.data.example import Example
 from raft_fast.data.jsonl import read_examples
+from raft_fast.data.sampling import with_swapped_pairs
 from raft_fast.errors import UserError
+from raft_fast.objectives import OBJECTIVES
+from raft_fast.training.dashboards import check_installed
 from raft_fast.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -18,32 +23,68 @@ _MANY_UNPAIRED = 0.2
 class Inputs:
     training: list[Example]
     held_out: list[Example]
+    matcher: Matcher
+
+
+def check_settings(config: TrainConfig) -> None:
+    """Refuses a setting that would have no effect."""
+    objective = OBJECTIVES[config.objective]
+    applies = {
+        "without": config.objective == "raft",
+        "reward": config.objective == "raft",
+        "simpo_gamma": config.objective == "simpo",
+        "negatives": objective.prefers is not None,
+        "unpaired": objective.imitates == "answer",
+        "swap_pairs": objective.prefers is not None or objective.imitates == "positive",
+    }
+    for name, has_effect in applies.items():
+        if not has_effect and getattr(config, name) != TrainConfig.model_fields[name].default:
+            raise UserError(f"--{name.replace('_', '-')} does not apply to --objective {config.objective}")
+    if config.eval_every and not config.eval_data:
+        raise UserError("--eval-every needs --eval-data")
+    if config.eval_every and config.best_by == "accuracy" and not config.generate:
+        raise UserError("there is no accuracy with --no-generate; choose another --best-by")
 
 
 def _trainable(rows: list[Example], config: TrainConfig) -> list[Example]:
-    if config.objective == "sft":
+    objective = OBJECTIVES[config.objective]
+    if objective.prefers or config.swap_pairs:
+        usable, needs = [row for row in rows if row.has_pair], "a right or a wrong trace"
+    elif objective.imitates == "positive":
+        usable, needs = [replace(row, negatives=()) for row in rows if row.positives], "a right trace"
+    else:
         return [replace(row, positives=(), negatives=()) for row in rows]
-    paired = [row for row in rows if row.has_pair]
-    if not paired:
-        raise UserError(f"{config.data}: no row has both 'positives' and 'negatives'; add some, or use --objective sft")
-    if n_unpaired := len(rows) - len(paired):
-        count = f"{n_unpaired} of {len(rows)} rows lack a right or a wrong trace"
+    if not usable:
+        raise UserError(
+            f"{config.data}: every row lacks {needs} ('positives', 'negatives'); "
+            "add some with `raft-fast sample`, or use --objective sft"
+        )
+    usable = with_swapped_pairs(usable, config.swap_pairs, config.seed)
+    if n_unusable := len(rows) - len(usable):
+        count = f"{n_unusable} of {len(rows)} rows lack {needs}"
         if config.unpaired == "keep":
             logger.info("%s, and train the SFT term alone", count)
-        else:
-            warning = "warning: " if n_unpaired > _MANY_UNPAIRED * len(rows) else ""
-            level = logging.WARNING if warning else logging.INFO
-            logger.log(level, "%s%s, and are left out; --unpaired keep trains on their answers", warning, count)
-    return rows if config.unpaired == "keep" else paired
+            by_id = {row.id: row for row in usable}
+            return [by_id.get(row.id, row) for row in rows]
+        warning = "warning: " if n_unusable > _MANY_UNPAIRED * len(rows) else ""
+        advice = "; --unpaired keep trains on their answers" if objective.imitates == "answer" else ""
+        logger.log(logging.WARNING if warning else logging.INFO, "%s%s, and are left out%s", warning, count, advice)
+    return usable
 
 
 def read_inputs(config: TrainConfig) -> Inputs:
     assert config.data is not None
+    check_settings(config)
+    check_installed(config.log_to)
     RunFolder(config.output).check_free(config.overwrite, config.adapter)
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
-        if config.adapter and not (config.adapter / name).is_file():
-            raise UserError(f"{config.adapter}: not an adapter; it has no {name}")
+    if config.adapter:
+        check_adapter(config.adapter)
     training = _trainable(read_examples(config.data), config)
+    held_out = read_examples(config.eval_data) if config.eval_data else []
+    if config.eval_every and config.best_by == "rda" and not any(row.has_pair for row in held_out):
+        raise UserError(f"{config.eval_data}: no row has a right and a wrong trace, which --best-by rda needs")
     epochs = config.steps * config.batch_size / len(training)
     logger.info("data: %d examples from %s; %d steps are %.3g epochs", len(training), config.data, config.steps, epochs)
-    return Inputs(training, read_examples(config.eval_data) if config.eval_data else [])
+    beta = f", beta {config.objective_beta:g}" if OBJECTIVES[config.objective].prefers else ""
+    logger.info("objective: %s%s", config.objective, beta)
+    return Inputs(training, held_out, load_matcher(config.matcher))

@@ -10,10 +10,12 @@ from raft_fast.config import TrainConfig
 from raft_fast.data.example import Example
 from raft_fast.data.sampling import global_batch
 from raft_fast.errors import UserError
-from raft_fast.objectives import RaftObjective, raft_sequences
+from raft_fast.objectives import OBJECTIVES
 from raft_fast.packing.sequences import SequenceEncoder
 from raft_fast.packing.tree import micro_batches
-from raft_fast.training.engine import Engine
+from raft_fast.running.engine import Engine
+from raft_fast.training.batch_loss import BatchLoss, imitated_tokens, sequences_of
+from raft_fast.training.reference import Reference
 
 
 def learning_rate(step: int, config: TrainConfig) -> float:
@@ -29,21 +31,26 @@ def train_steps(
 ) -> Iterator[dict[str, float | None]]:
     """Takes one optimizer step at a time, and yields its metrics."""
     ranks = engine.ranks
+    reference = Reference(engine, encoder, examples, config) if OBJECTIVES[config.objective].needs_reference else None
     torch.manual_seed(config.seed + 1 + ranks.rank)  # for dropout
     for step in range(1, config.steps + 1):
         started = time.perf_counter()
-        draws = global_batch(examples, step, config.batch_size, config.seed, config.pairs == "resample")
-        groups = [raft_sequences(encoder, draw) for draw in ranks.share(draws)]
+        draws = global_batch(examples, step, config)
+        groups = [sequences_of(encoder, draw, config) for draw in ranks.share(draws)]
         batches = micro_batches(groups, config.micro_batch_tokens, config.sharing)
-        n_answer_tokens, n_tokens = ranks.sum(
-            [sum(len(answer.reply) for answer, *_ in groups), sum(len(batch.tokens) for batch in batches)]
+        n_imitated, n_tokens = ranks.sum(
+            [imitated_tokens(groups, config), sum(len(b.tokens) for b in batches)]
         ).tolist()
-        objective = RaftObjective(config, n_answer_tokens)
+        batch_loss = BatchLoss(config, n_imitated)
+        reference_sums = reference.sums(ranks.share(draws)).to(ranks.device) if reference else None
 
         engine.model.train()
-        figures = []
+        figures, done = [], 0
         for batch, logprobs in engine.forward_each(batches):
-            loss, batch_figures = objective(logprobs, batch.cu_seqlens)
+            own = slice(done, done := done + len(batch.cu_seqlens) - 1)
+            loss, batch_figures = batch_loss(
+                logprobs, batch.cu_seqlens, None if reference_sums is None else reference_sums[own]
+            )
             engine.backward(loss)
             figures.append(batch_figures)
         totals = ranks.sum(torch.stack(figures).sum(0))
@@ -57,7 +64,7 @@ def train_steps(
         seconds = time.perf_counter() - started
         yield {
             "step": step,
-            **objective.metrics(totals),
+            **batch_loss.metrics(totals),
             "lr": lr,
             "grad_norm": grad_norm,
             "examples_per_second": config.batch_size / seconds,

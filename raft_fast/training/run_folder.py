@@ -1,16 +1,16 @@
 """The files that a run leaves."""
 
 import json
-import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raft_fast.config import FORMAT_VERSION, TrainConfig, write_recipe
+from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
+from raft_fast.files import check_writable, write_json_lines
+from raft_fast.recipes import write_recipe
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,28 @@ class RunFolder:
     def adapter(self) -> Path:
         return self.path / "adapter"
 
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
 
     def _results(self) -> list[Path]:
-        paths = (self.path / name for name in ("adapter", "checkpoints", "metrics.jsonl", "held_out.json"))
+        names = (
+            "adapter",
+            "best",
+            "checkpoints",
+            "metrics.jsonl",
+            "validation_metrics.jsonl",
+            "predictions",
+            "tensorboard",
+        )
+        paths = (self.path / name for name in names)
         return [path for path in paths if path.exists()]
 
     def check_free(self, overwrite: bool, starting_adapter: Path | None) -> None:
-        existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise UserError(f"--output {self.path}: {existing} is not a folder that can be written to")
+        check_writable("--output", self.path)
         results = self._results()
         if starting_adapter and any(starting_adapter.resolve().is_relative_to(path.resolve()) for path in results):
             raise UserError(f"{self.path} holds the adapter that this run starts from; choose another --output")
@@ -45,22 +56,15 @@ class RunFolder:
             else:
                 path.unlink()
         self.path.mkdir(parents=True, exist_ok=True)
-        write_recipe(config.model_copy(update={"overwrite": False}), self.path / "config.yaml")
+        write_recipe(config, self.path / "config.yaml")
 
-    def append_metrics(self, metrics: Mapping[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+    def _append(self, name: str, metrics: Mapping[str, Any]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def write_held_out(self, results: Mapping[str, Any]) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **results}, indent=2)
-        (self.path / "held_out.json").write_text(text + "\n", encoding="utf-8")
+    def append_metrics(self, metrics: Mapping[str, Any]) -> None:
+        self._append("metrics.jsonl", metrics)
 
-
-@contextmanager
-def appearing_whole(folder: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which takes the name `folder` only once it is complete."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    yield partial
-    partial.rename(folder)
+    def add_validation(self, metrics: Mapping[str, Any], predictions: Sequence[Mapping[str, Any]]) -> None:
+        write_json_lines(self.path / "predictions" / f"step-{metrics['step']}.jsonl", predictions)
+        self._append("validation_metrics.jsonl", metrics)

@@ -6,12 +6,12 @@ import transformers
 
 from raft_fast.config import TrainConfig
 from raft_fast.data.jsonl import read_examples
-from raft_fast.data.sampling import draw_pair
+from raft_fast.data.sampling import draw_traces
 from raft_fast.models.loading import load_family, load_model
 from raft_fast.models.packed_model import PackedModel
-from raft_fast.objectives import RaftObjective, raft_sequences
 from raft_fast.packing.sequences import SequenceEncoder
 from raft_fast.packing.tree import pack
+from raft_fast.training.batch_loss import BatchLoss
 from tests import tiny
 from tests.naive import DEVICE, relative_error
 from tests.plain import PlainRaft, save_random_adapter
@@ -30,8 +30,8 @@ def build(folders, data, dtype=torch.float32, attention="sdpa", device="cpu", ca
     family = load_family(config.model, config.max_image_tokens)
     model = PackedModel(load_model(family, config, dtype), family, attention, config.loss_backend, cache_bytes)
     encoder = SequenceEncoder(family, config.instruction)
-    sequences = [sequence for example in examples for sequence in raft_sequences(encoder, draw_pair(example, 0, 0))]
-    return model.to(device).train(), pack(sequences, config.sharing).to(device), RaftObjective(config, 0)
+    sequences = [sequence for example in examples for sequence in encoder.drawn(draw_traces(example, 0))]
+    return model.to(device).train(), pack(sequences, config.sharing).to(device), BatchLoss(config)
 
 
 def fast_step(*arguments, **options):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raft_fast.data.images import ImageFile
-from raft_fast.packing.sequences import NO_TRACE, TokenSequence
+from raft_fast.packing.sequences import LEFT_OUT, TokenSequence
 from raft_fast.packing.tree import micro_batches, pack
 
 PLACEHOLDER = 999
@@ -38,7 +38,7 @@ def distinct_prefixes(items, sharing):
 
 @given(st.lists(sequences, min_size=1, max_size=12), sharings)
 def test_each_prefix_runs_once_and_each_target_sees_exactly_its_own(items, sharing):
-    items = [items[0], NO_TRACE, *items[1:]]
+    items = [items[0], LEFT_OUT, *items[1:]]
     batch = pack(items, sharing)
     assert len(batch.tokens) == len(distinct_prefixes(items, sharing))
 

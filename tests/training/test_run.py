@@ -1,6 +1,4 @@
-import json
 import subprocess
-import sys
 
 import pytest
 import torch
@@ -9,7 +7,7 @@ from raft_fast.errors import UserError
 from raft_fast.models.packed_model import PackedModel
 from raft_fast.models.qwen2_5_vl import Qwen25VL
 from tests import tiny
-from tests.launching import ROOT, launch
+from tests.launching import RAFT_FAST, ROOT, flags, launch, read_lines
 from tests.plain import PlainRaft
 
 
@@ -27,12 +25,8 @@ def settings(tiny_model, tmp_path):
     }
 
 
-def flags(settings):
-    return [text for name, value in settings.items() for text in (f"--{name.replace('_', '-')}", str(value))]
-
-
 def read_metrics(settings):
-    return [json.loads(line) for line in (settings["output"] / "metrics.jsonl").read_text().splitlines()]
+    return read_lines(settings["output"] / "metrics.jsonl")
 
 
 def test_the_launcher_trains_an_adapter_that_plain_peft_generates_the_answers_with(tiny_model, tmp_path):
@@ -68,10 +62,7 @@ def test_the_launcher_trains_an_adapter_that_plain_peft_generates_the_answers_wi
 
 
 def test_raft_fast_train_runs_without_a_launcher_and_counts_what_it_leaves_out(settings):
-    program = "import sys; sys.path.append('kernels'); from raft_fast.cli import main; sys.exit(main())"
-    result = subprocess.run(
-        [sys.executable, "-c", program, "train", *flags(settings)], cwd=ROOT, capture_output=True, text=True
-    )
+    result = subprocess.run([*RAFT_FAST, "train", *flags(settings)], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "warning: 1 of 4 rows lack a right or a wrong trace, and are left out" in result.stdout
     assert len(read_metrics(settings)) == 2
@@ -85,6 +76,55 @@ def test_sft_trains_on_every_answer_and_no_trace(settings, train_here, tiny_mode
         PlainRaft(settings["model"], adapter, settings["data"]).terms()[0].item(), rel=1e-4
     )
     assert (first["reasoning_loss"], first["rda"]) == (0, None)
+
+
+def test_validation_keeps_the_best_adapter_and_leaves_the_training_as_it_was(settings, train_here, evaluate_here):
+    """The validation rows have other answers, so the best adapter is not the last."""
+    rows = [row | {"answer": "So?"} for row in read_lines(settings["data"])]
+    held_out = tiny.write_rows(settings["data"].parent, rows, "held-out.jsonl")
+    settings |= {"steps": 7, "lr": 0.02, "lora_dropout": 0.1, "max_new_tokens": 3}
+    unwatched = settings | {"output": settings["output"].with_name("unwatched")}
+    train_here(**unwatched)
+    train_here(**settings, eval_data=held_out, eval_every=2, best_by="log_likelihood")
+    assert [step["loss"] for step in read_metrics(settings)] == [step["loss"] for step in read_metrics(unwatched)]
+
+    history = read_lines(settings["output"] / "validation_metrics.jsonl")
+    assert [line["step"] for line in history] == [0, 2, 4, 6, 7]
+    best = max(history[1:], key=lambda line: line["log_likelihood"])
+    assert best["step"] < 7
+    folder = settings["output"] / "best"
+    metrics, predictions = evaluate_here(adapter=folder, data=held_out, output=folder / "test", max_new_tokens=3)
+    assert metrics["sft_loss"] == pytest.approx(best["sft_loss"], rel=1e-5)
+    saved = read_lines(settings["output"] / f"predictions/step-{best['step']}.jsonl")
+    assert [row["output"] for row in saved] == [row["output"] for row in predictions]
+
+
+def test_metrics_reach_tensorboard_and_weights_and_biases(settings, train_here, monkeypatch):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    train_here(**settings, eval_data=settings["data"], generate=False, log_to=("tensorboard", "wandb"))
+    board = events.EventAccumulator(str(settings["output"] / "tensorboard")).Reload()
+    losses = [step["loss"] for step in read_metrics(settings)]
+    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(losses)
+    assert [event.step for event in board.Scalars("validation/rda")] == [0, 2]
+    [record] = settings["output"].glob("wandb/offline-run-*/*.wandb")
+    assert b"validation/rda" in record.read_bytes() and repr(losses[-1]).encode() in record.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"objective": "dpo", "without": "positive"}, "--without does not apply to --objective dpo"),
+        ({"objective": "cot", "negatives": 2}, "--negatives does not apply"),
+        ({"objective": "simpo", "unpaired": "keep"}, "--unpaired does not apply"),
+        ({"eval_every": 2}, "needs --eval-data"),
+    ],
+)
+def test_a_setting_without_effect_is_refused(settings, train_here, change, message):
+    with pytest.raises(UserError, match=message):
+        train_here(**settings | change)
 
 
 def test_a_run_is_replaced_only_when_asked(settings, train_here):

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 import torch
 
-from raft_fast.config import TrainConfig
 from raft_fast.data.example import Example
-from raft_fast.data.sampling import draw_pair
+from raft_fast.data.sampling import draw_traces
 from raft_fast.errors import UserError
-from raft_fast.objectives import raft_sequences
 from raft_fast.packing.sequences import SequenceEncoder
 from raft_fast.packing.tree import pack
-from raft_fast.training.engine import Engine
+from raft_fast.running.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -20,38 +18,36 @@ logger = logging.getLogger(__name__)
 _TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.15, 2.0)}
 
 
-def _ways_out(config: TrainConfig, engine: Engine, dtype: torch.dtype) -> list[str]:
+def _ways_out(runner: Runner, dtype: torch.dtype) -> list[str]:
     untried = {
-        "--attention sdpa": engine.model.attention != "sdpa",
-        "--loss-backend torch": engine.model.head.backend != "torch",
-        "--sharing none": config.sharing != "none",
+        "--attention sdpa": runner.model.attention != "sdpa",
+        "--loss-backend torch": runner.model.head.backend != "torch",
+        "--sharing none": runner.config.sharing != "none",
         "--precision float32": dtype != torch.float32,
     }
     return [flag for flag, helps in untried.items() if helps]
 
 
 @torch.no_grad()
-def check_fast_path(
-    engine: Engine, encoder: SequenceEncoder, examples: Sequence[Example], config: TrainConfig, dtype: torch.dtype
-) -> None:
+def check_fast_path(runner: Runner, encoder: SequenceEncoder, examples: Sequence[Example], dtype: torch.dtype) -> None:
     """Every rank checks the same example, the first of those that use the most of the path."""
     example = max(examples, key=lambda example: (bool(example.images), example.has_pair))
-    sequences = raft_sequences(encoder, draw_pair(example, config.seed, 0))
-    engine.model.eval()
-    [(_, fast)] = engine.forward_each([pack(sequences, config.sharing)])
+    sequences = encoder.drawn(draw_traces(example, seed=0))
+    runner.model.eval()
+    [(_, fast)] = runner.forward_each([pack(sequences, runner.config.sharing)])
     scored = [sequence for sequence in sequences if len(sequence.reply)]
-    plain = torch.cat([engine.model.stock_logprobs(sequence, engine.ranks.device) for sequence in scored])
+    plain = torch.cat([runner.model.stock_logprobs(sequence, runner.ranks.device) for sequence in scored])
 
     differences = (fast - plain).abs().nan_to_num(torch.inf, torch.inf)
-    mean, largest = engine.ranks.max(torch.stack([differences.mean(), differences.max()])).tolist()
+    mean, largest = runner.ranks.max(torch.stack([differences.mean(), differences.max()])).tolist()
     summary = f"{mean:.1e} nats a token on average and {largest:.1e} at most, over the {len(fast)} of {example.source}"
     mean_limit, largest_limit = _TOLERANCES[dtype]
     if mean > mean_limit or largest > largest_limit:
-        ways_out = _ways_out(config, engine, dtype)
+        ways_out = _ways_out(runner, dtype)
         advice = f"Try, one at a time: {', '.join(ways_out)}. " if ways_out else ""
         raise UserError(
             f"the fast path differs from the model's own forward pass by {summary} "
-            f"(the limits are {mean_limit} and {largest_limit}). Nothing was trained. "
-            f"{advice}To train in spite of it, pass --no-startup-check."
+            f"(the limits are {mean_limit} and {largest_limit}). "
+            f"{advice}To go on in spite of it, pass --no-startup-check."
         )
     logger.info("check passed: the fast path differs from the model's own forward pass by %s", summary)

@@ -2,17 +2,18 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 TIMEOUT = timedelta(minutes=30)  # a rank that waits this long for the others ends the job
 
@@ -25,6 +26,24 @@ class Ranks:
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.count]
+
+    def map(
+        self,
+        function: Callable[[Sequence[Item]], Sequence[Result]],
+        items: Sequence[Item],
+        at_once: int = 128,
+        on_progress: Callable[[int], object] | None = None,
+    ) -> list[Result]:
+        """Every rank gets all the results, in order. Each works on its share, at most `at_once` items in a call."""
+        results: list[Result] = []
+        for start in range(0, len(items), at_once * self.count):
+            chunk = items[start : start + at_once * self.count]
+            shares: list[Any] = [None] * self.count
+            dist.all_gather_object(shares, function(self.share(chunk)))
+            results += [shares[index % self.count][index // self.count] for index in range(len(chunk))]
+            if on_progress:
+                on_progress(len(chunk))
+        return results
 
     def sum(self, values: Tensor | Sequence[float]) -> Tensor:
         return self._reduce(values, dist.ReduceOp.SUM)

@@ -1,7 +1,7 @@
 """The one module that knows DeepSpeed: sharded loading, ZeRO-3 steps, and gathering the adapter."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,19 +9,20 @@ from torch import Tensor
 from transformers.integrations import HfDeepSpeedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from raft_fast.config import TrainConfig
+from raft_fast.config import ModelConfig, TrainConfig
 from raft_fast.models.packed_model import PackedModel
-from raft_fast.packing.tree import PackedBatch, pack
-from raft_fast.training.ranks import TIMEOUT, Ranks
+from raft_fast.packing.tree import PackedBatch
+from raft_fast.running.ranks import TIMEOUT, Ranks
+from raft_fast.running.runner import Runner
 
 
-def _deepspeed_settings(config: TrainConfig, dtype: torch.dtype, n_ranks: int) -> dict[str, Any]:
+def _deepspeed_settings(config: ModelConfig, dtype: torch.dtype, n_ranks: int) -> dict[str, Any]:
     return {
         # DeepSpeed divides the loss by its accumulation steps, so it is told of none; `backward` marks the boundary.
         "train_batch_size": n_ranks,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
-        "gradient_clipping": config.max_grad_norm,
+        "gradient_clipping": config.max_grad_norm if isinstance(config, TrainConfig) else 0.0,
         "bf16": {"enabled": dtype == torch.bfloat16},
         # In bf16, a term weighted 0.001 would be rounded away wherever gradients are added.
         "data_types": {"grad_accum_dtype": "fp32", "keep_in_fp32_modules": ["lora_"]},
@@ -36,10 +37,12 @@ def _deepspeed_settings(config: TrainConfig, dtype: torch.dtype, n_ranks: int) -
     }
 
 
-class Engine:
-    """Under ZeRO-3 every call into the model is collective: all ranks must call every method in the same order."""
+class Engine(Runner):
+    """A model that is sharded over the ranks. With a `TrainConfig` it can also be trained."""
 
-    def __init__(self, build: Callable[[], PackedModel], config: TrainConfig, dtype: torch.dtype, ranks: Ranks) -> None:
+    is_sharded = True
+
+    def __init__(self, build: Callable[[], PackedModel], config: ModelConfig, dtype: torch.dtype, ranks: Ranks) -> None:
         """`build` loads the model; no rank ever holds all of it."""
         os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
         import deepspeed
@@ -49,7 +52,7 @@ class Engine:
         deepspeed.init_distributed(timeout=TIMEOUT)
         settings = _deepspeed_settings(config, dtype, ranks.count)
         sharded_loading = HfDeepSpeedConfig(settings)  # transformers shards what it loads while this object lives
-        self.model = build()
+        super().__init__(build(), config, ranks)
         del sharded_loading
         # Gather a transformer layer as a whole. Module by module, LoRA makes for thousands of hooks a pass, and
         # DeepSpeed's plan of what to release takes time quadratic in their number. The fused LoRA layers
@@ -57,24 +60,15 @@ class Engine:
         layers = {type(module) for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)}
         deepspeed.utils.set_z3_leaf_modules(self.model, list(layers))
 
-        self.ranks = ranks
         self._trained = {name: value for name, value in self.model.adapted.named_parameters() if value.requires_grad}
-        optimizer = torch.optim.AdamW(self._trained.values(), lr=config.lr, weight_decay=config.weight_decay)
+        optimizer = None
+        if isinstance(config, TrainConfig):
+            optimizer = torch.optim.AdamW(self._trained.values(), lr=config.lr, weight_decay=config.weight_decay)
         self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=optimizer, config=settings)
 
-    def forward_each(self, batches: Sequence[PackedBatch]) -> Iterator[tuple[PackedBatch, Tensor]]:
-        """Yields each of this rank's micro-batches with its token log-probabilities.
-
-        A rank with fewer than the others gets idle ones after its own, with no sequences in them, and a rank
-        with no new image runs the vision tower whenever another must.
-        """
-        count = int(self.ranks.max([len(batches)]))
-        batches = [*batches, *[pack([], "none")] * (count - len(batches))]
-        tower_runs = self.ranks.max([int(self.model.needs_vision_tower(batch)) for batch in batches]).tolist()
-        for index, batch in enumerate(batches):
-            self._deepspeed.set_gradient_accumulation_boundary(index == count - 1)
-            batch = batch.to(self.ranks.device)
-            yield batch, self._deepspeed(batch, run_vision_tower=bool(tower_runs[index]))
+    def _forward(self, batch: PackedBatch, run_vision_tower: bool, is_last: bool) -> Tensor:
+        self._deepspeed.set_gradient_accumulation_boundary(is_last)
+        return self._deepspeed(batch, run_vision_tower=run_vision_tower)
 
     def backward(self, loss: Tensor) -> None:
         """Adds the gradient of this rank's share of the loss."""

@@ -1,0 +1,9 @@
+# The same recipe for the text-only benchmarks (Table 4).
+format_version: 1
+model: Qwen/Qwen2.5-7B-Instruct
+steps: 400  # the paper takes 400 to 1600, by the size of the data
+batch_size: 32
+lr: 1.0e-4
+warmup_ratio: 0.05
+lora_rank: 4
+lora_alpha: 8

@@ -1,0 +1,26 @@
+"""Reads and checks an evaluation's files. Imports nothing heavy, so a mistake in them is reported at once."""
+
+from dataclasses import dataclass
+
+from raft_fast.adapters import check_adapter
+from raft_fast.config import EvalConfig
+from raft_fast.data.answers import Matcher, load_matcher
+from raft_fast.data.example import Example
+from raft_fast.data.jsonl import read_examples
+from raft_fast.errors import UserError
+from raft_fast.files import check_writable
+
+
+@dataclass(frozen=True)
+class EvalInputs:
+    rows: list[Example]
+    matcher: Matcher
+
+
+def read_eval_inputs(config: EvalConfig) -> EvalInputs:
+    check_writable("--output", config.output)
+    if (config.output / "metrics.json").exists() and not config.overwrite:
+        raise UserError(f"{config.output} already holds an evaluation; choose another --output, or pass --overwrite")
+    if config.adapter:
+        check_adapter(config.adapter)
+    return EvalInputs(read_examples(config.data), load_matcher(config.matcher))

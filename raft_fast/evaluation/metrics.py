@@ -1,0 +1,68 @@
+"""From the rows' predictions to the paper's figures, each with a 95% confidence interval."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+def _per_token(row: Mapping[str, Any], name: str) -> float:
+    return row[f"{name}_logprob"] / row[f"{name}_tokens"]
+
+
+# name: the field that a row needs to count, and its figure. Truth values make a rate; in each, a tie is a miss.
+_FIGURES: dict[str, tuple[str, Callable[[Mapping[str, Any]], float]]] = {
+    "accuracy": ("correct", lambda row: row["correct"]),
+    "rda": ("positive_logprob", lambda row: _per_token(row, "positive") > _per_token(row, "negative")),  # Eq. 6
+    "shorter_is_right": ("positive_tokens", lambda row: row["positive_tokens"] < row["negative_tokens"]),
+    "answer_discrimination": ("best_alternative", lambda row: row["answer_logprob"] > row["best_alternative_logprob"]),
+    "answer_margin": ("best_alternative", lambda row: row["answer_logprob"] - row["best_alternative_logprob"]),  # A.6
+    "log_likelihood": ("answer_logprob", lambda row: _per_token(row, "answer")),  # A.3
+    "sft_loss": ("answer_logprob", lambda row: -row["answer_logprob"]),
+    "output_tokens": ("output_tokens", lambda row: row["output_tokens"]),  # Table 5
+    "cut_off": ("cut_off", lambda row: row["cut_off"]),
+}
+
+
+def _interval(values: Sequence[float]) -> list[float] | None:
+    """Wilson's for a rate, and the normal approximation for a mean."""
+    count, mean = len(values), statistics.fmean(values)
+    if isinstance(values[0], bool):
+        shrink = 1 + _Z**2 / count
+        centre = (mean + _Z**2 / (2 * count)) / shrink
+        half = _Z * math.sqrt(mean * (1 - mean) / count + _Z**2 / (4 * count**2)) / shrink
+        return [max(centre - half, 0.0), min(centre + half, 1.0)]
+    if count == 1 or not math.isfinite(mean):
+        return None
+    half = _Z * statistics.stdev(values) / math.sqrt(count)
+    return [mean - half, mean + half]
+
+
+def summarise(predictions: Sequence[Mapping[str, Any]], generation_seconds: float | None) -> dict[str, Any]:
+    """A figure that no row counts for is None."""
+    values = {name: [figure(row) for row in predictions if field in row] for name, (field, figure) in _FIGURES.items()}
+    return {
+        "rows": len(predictions),
+        **{name: statistics.fmean(each) if each else None for name, each in values.items()},
+        "generation_seconds": generation_seconds,
+        "intervals": {name: _interval(each) for name, each in values.items() if each},
+        "counts": {name: len(each) for name, each in values.items()},
+    }
+
+
+def describe(metrics: Mapping[str, Any]) -> str:
+    def rate(name: str) -> str:
+        low, high = metrics["intervals"][name]
+        return f"{metrics[name]:.1%} of {metrics['counts'][name]} ({low:.0%} to {high:.0%})"
+
+    parts = [f"answer loss {metrics['sft_loss']:.3f}"]
+    if metrics["accuracy"] is not None:
+        parts.insert(0, f"accuracy {rate('accuracy')}")
+        parts.append(f"{metrics['output_tokens']:.1f} output tokens")
+    if metrics["cut_off"]:
+        parts.append(f"{metrics['cut_off']:.0%} cut off by --max-new-tokens")
+    if metrics["rda"] is not None:
+        parts.append(f"RDA {rate('rda')}; the shorter trace is right in {metrics['shorter_is_right']:.0%}")
+    return ", ".join(parts)

@@ -1,0 +1,98 @@
+"""What a model makes of each row: a generated answer, and the likelihood of answers and traces."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from raft_fast.data.answers import Matcher, normalise, split_answer
+from raft_fast.data.example import MOST_CHOICES, Example
+from raft_fast.data.sampling import draw_traces
+from raft_fast.models.generation import Decoding
+from raft_fast.packing.sequences import SequenceEncoder
+from raft_fast.running.runner import Runner
+
+Prediction = dict[str, Any]
+
+_REASONING_TOKENS, _SPARE_ANSWER_TOKENS = 1024, 32
+_PAIR_SEED = 0  # not the run's seed, so that every model is judged on the same pairs
+
+
+def alternatives(row: Example, all_answers: Sequence[str]) -> list[str]:
+    """The other choices; else the wrong traces' answers; else other rows' answers. At most 25."""
+    if row.choices:
+        return list(row.wrong_answers() or ())
+    rng = random.Random(row.id)
+    stated = [answer for trace in row.negatives if (answer := split_answer(trace)[1])]
+    for pool in (stated, rng.sample(all_answers, min(len(all_answers), MOST_CHOICES))):
+        distinct = {normalise(answer): answer for answer in pool}
+        distinct.pop(normalise(row.answer), None)
+        if distinct:
+            return list(distinct.values())[: MOST_CHOICES - 1]
+    return []
+
+
+class Predictor:
+    def __init__(
+        self, runner: Runner, encoder: SequenceEncoder, rows: Sequence[Example], matcher: Matcher, reasoning: bool
+    ) -> None:
+        self._runner, self._encoder, self._rows = runner, encoder, rows
+        self._matcher, self._reasoning = matcher, reasoning
+        self._all_answers = sorted({row.answer for row in rows})
+        limit = runner.config.max_new_tokens or (
+            _REASONING_TOKENS if reasoning else max(map(encoder.length_of, self._all_answers)) + _SPARE_ANSWER_TOKENS
+        )
+        self._decoding = Decoding(limit, encoder.stop_token)
+
+    def __call__(self, on_progress: Callable[[int], object] | None = None) -> tuple[list[Prediction], float | None]:
+        """Every rank gets every row's prediction, and the seconds that the slowest rank spent generating."""
+        seconds = 0.0
+
+        def predict(rows: Sequence[Example]) -> list[Prediction]:
+            nonlocal seconds
+            # Generation goes first, so that its time includes the vision tower as it would in service.
+            started = time.perf_counter()
+            generated = self._generate(rows) if self._runner.config.generate else [{} for _ in rows]
+            seconds += time.perf_counter() - started
+            parts = zip(rows, generated, self._score(rows), strict=True)
+            return [{"id": row.id, "answer": row.answer} | reply | scores for row, reply, scores in parts]
+
+        ranks, size = self._runner.ranks, 4 * self._runner.config.generation_batch_size
+        predictions = ranks.map(predict, self._rows, size, on_progress)
+        return predictions, float(ranks.max([seconds])) if self._runner.config.generate else None
+
+    def _generate(self, rows: Sequence[Example]) -> list[Prediction]:
+        prompts = [self._encoder.prompt(row, is_trace=self._reasoning) for row in rows]
+        predictions = []
+        for row, reply in zip(rows, self._runner.generate(prompts, self._decoding), strict=True):
+            answer = split_answer(reply.text)[1] or reply.text
+            # The label itself may read "The answer is X".
+            is_right = self._matcher(answer, row) or (answer != reply.text and reply.text == row.answer.strip())
+            predictions.append(
+                {
+                    "output": reply.text,
+                    "prediction": answer,
+                    "correct": bool(is_right),
+                    "output_tokens": reply.n_tokens,
+                    "cut_off": not reply.is_finished,
+                }
+            )
+        return predictions
+
+    def _score(self, rows: Sequence[Example]) -> list[Prediction]:
+        others = [alternatives(row, self._all_answers) for row in rows]
+        groups = [
+            self._encoder.drawn(draw_traces(row, _PAIR_SEED)) + self._encoder.answers(row, wrong)
+            for row, wrong in zip(rows, others, strict=True)
+        ]
+        predictions = []
+        for row, wrong, group, sums in zip(rows, others, groups, self._runner.score(groups), strict=True):
+            prediction: Prediction = {}
+            for name, sequence, value in zip(("answer", "positive", "negative"), group, sums, strict=False):
+                if name == "answer" or row.has_pair:
+                    prediction |= {f"{name}_logprob": value, f"{name}_tokens": len(sequence.reply)}
+            if wrong:
+                value, answer = max(zip(sums[3:], wrong, strict=True))
+                prediction |= {"best_alternative": answer, "best_alternative_logprob": value}
+            predictions.append(prediction)
+        return predictions

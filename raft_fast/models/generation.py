@@ -1,0 +1,88 @@
+"""Batched generation with a stock model, from the very prompts and image features that training uses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from raft_fast.data.images import ImageFile
+from raft_fast.models.family import Family
+from raft_fast.models.image_features import ImageFeatures
+from raft_fast.packing.sequences import TokenSequence
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    stop_token: int  # the end of a turn; the model's own stop tokens count too
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    n_tokens: int  # with the stop token
+    is_finished: bool
+
+
+def images_of(prompts: Sequence[TokenSequence]) -> list[ImageFile]:
+    return list(dict.fromkeys(image for prompt in prompts for image in prompt.images))
+
+
+def plain_generation_config(model: Any, stop_token: int) -> Any:
+    """Greedy, with nothing of the model's own settings but its stop tokens. Qwen2.5-VL's would forbid all variety."""
+    own = model.generation_config.eos_token_id
+    stops = sorted({stop_token, *([] if own is None else np.ravel(own).tolist())})
+    return GenerationConfig(eos_token_id=stops, pad_token_id=stop_token)
+
+
+def _left_padded(rows: Sequence[np.ndarray], value: int, device: torch.device) -> Tensor:
+    """Rows [..., L] -> [..., B, longest]."""
+    longest = max(row.shape[-1] for row in rows)
+    padded = [torch.nn.functional.pad(torch.from_numpy(row), (longest - row.shape[-1], 0), value=value) for row in rows]
+    return torch.stack(padded, -2).to(device)
+
+
+@torch.no_grad()
+def generate(
+    model: Any,
+    family: Family,
+    images: ImageFeatures | None,
+    prompts: Sequence[TokenSequence],
+    decoding: Decoding,
+    run_vision_tower: bool = False,
+    in_step_with_ranks: bool = False,
+) -> list[Generated]:
+    device = model.device
+    tokens = _left_padded([prompt.tokens for prompt in prompts], decoding.stop_token, device)
+    inputs = {"attention_mask": _left_padded([np.ones_like(prompt.tokens) for prompt in prompts], 0, device)}
+    if images:  # each distinct image is encoded once, however many prompts hold it
+        distinct, embeddings = images_of(prompts), model.get_input_embeddings()(tokens)
+        features = dict(zip(distinct, images.encode(model, distinct, device, run_vision_tower), strict=True))
+        for row, prompt in zip(embeddings, prompts, strict=True):
+            for image, slots in zip(prompt.images, prompt.image_slots, strict=True):
+                row[torch.from_numpy(slots - len(prompt.tokens))] = features[image].to(row)
+        inputs |= {"inputs_embeds": embeddings, "position_ids": _left_padded([p.positions for p in prompts], 0, device)}
+
+    model.generation_config = plain_generation_config(model, decoding.stop_token)
+    sampling = {"do_sample": True, "temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
+    replies = model.generate(
+        input_ids=tokens,
+        **inputs,
+        **(sampling if decoding.temperature else {}),
+        max_new_tokens=max(min(decoding.max_new_tokens, family.context_length - tokens.shape[1]), 1),
+        use_cache=True,
+        synced_gpus=in_step_with_ranks,
+    )[:, tokens.shape[1] :].tolist()
+
+    generated = []
+    for reply in replies:
+        end = next((at for at, token in enumerate(reply) if token in model.generation_config.eos_token_id), len(reply))
+        text = family.tokenizer.decode(reply[:end], skip_special_tokens=True).strip()
+        generated.append(Generated(text, min(end + 1, len(reply)), end < len(reply)))
+    return generated

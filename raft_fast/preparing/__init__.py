@@ -1,0 +1,1 @@
+"""Turns published data sets into canonical rows, and splits them."""

@@ -1,0 +1,66 @@
+"""`raft-fast report`: tables and plots from run and evaluation folders."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from raft_fast.config import Settings
+from raft_fast.errors import UserError
+from raft_fast.files import check_writable, write_whole
+from raft_fast.reporting.results import find_results
+from raft_fast.reporting.tables import csv_table, markdown_tables
+
+logger = logging.getLogger(__name__)
+
+_LEGEND = (
+    "A cell with several seeds is their mean ± standard deviation. "
+    "A cell with one has the 95% confidence interval over its rows."
+)
+
+
+class ReportConfig(Settings):
+    """Compare runs: the paper's table, with mean and spread over seeds, and its plots."""
+
+    runs: Positional[tuple[Path, ...]]
+    """Folders that hold runs or evaluations, at any depth."""
+    output: Path = Path("report")
+    """The folder for report.md, results.csv and the plots."""
+
+
+def report(config: ReportConfig) -> None:
+    if not config.runs:
+        raise UserError("name at least one folder that holds a run or an evaluation")
+    check_writable("--output", config.output)
+    evaluations, runs = find_results(config.runs)
+    # A run that was never evaluated stands in the table with its last validation.
+    evaluated = {result.recipe.output for result in evaluations if result.recipe}
+    compared = evaluations + [
+        replace(run, data=f"{run.data} (in training)", metrics=run.metrics["validation"][-1])
+        for run in runs
+        if run.recipe and run.recipe.output not in evaluated and _is_validated_to_the_end(run.metrics, run.recipe.steps)
+    ]
+    for run in runs:
+        if run.recipe and len(run.metrics["train"]) < run.recipe.steps:
+            logger.warning("warning: %s has %d of its %d steps", run.path, len(run.metrics["train"]), run.recipe.steps)
+    tables = (
+        markdown_tables(compared) or "Nothing is evaluated yet: use `raft-fast eval`, or train with `--eval-data`.\n"
+    )
+    write_whole(config.output / "results.csv", csv_table(compared).encode("utf-8-sig"))
+
+    from matplotlib import rc_context
+
+    from raft_fast.reporting.plots import plots
+
+    pictures = []
+    with rc_context({"text.parse_math": False}):  # a dollar sign in a name is just that
+        for name, figure in plots(compared, runs):
+            figure.savefig(config.output / f"{name}.png", dpi=110)
+            pictures.append(f"![{name.replace('_', ' ')}]({name}.png)\n")
+    write_whole(config.output / "report.md", "\n".join([f"# Results\n\n{_LEGEND}\n", tables, *pictures]).encode())
+    logger.info("%s\nsaved the tables and %d plots in %s", tables, len(pictures), config.output)
+
+
+def _is_validated_to_the_end(curves: dict[str, list[dict[str, float]]], steps: int) -> bool:
+    return bool(curves["validation"]) and curves["validation"][-1]["step"] == steps

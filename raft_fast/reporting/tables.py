@@ -1,0 +1,82 @@
+"""The paper's comparison table: a row for each method and a column for each data set."""
+
+import csv
+import io
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from raft_fast.reporting.results import Result
+
+# metric: its title, the factor that it is shown with, and its decimals
+METRICS = {
+    "accuracy": ("Accuracy (%)", 100, 1),
+    "rda": ("RDA (%)", 100, 1),
+    "answer_discrimination": ("Answer discrimination (%)", 100, 1),
+    "answer_margin": ("Answer margin (nats)", 1, 2),
+    "log_likelihood": ("Log-likelihood of the answer (nats a token)", 1, 3),
+    "output_tokens": ("Output tokens", 1, 1),
+    "generation_seconds": ("Seconds to generate all answers", 1, 1),
+}
+
+
+def cells(results: Sequence[Result], metric: str) -> dict[tuple[str, str], list[Result]]:
+    """(method, data) -> the seeds that have the metric."""
+    found = defaultdict(list)
+    for result in results:
+        if result.metrics.get(metric) is not None:
+            found[result.method, result.data].append(result)
+    return dict(found)
+
+
+def mean_and_spread(seeds: Sequence[Result], metric: str) -> tuple[float, float | None]:
+    values = [result.metrics[metric] for result in seeds]
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
+
+
+def _cell(seeds: Sequence[Result], metric: str) -> str:
+    _, factor, decimals = METRICS[metric]
+
+    def number(value: float) -> str:
+        return f"{value * factor:.{decimals}f}"
+
+    mean, spread = mean_and_spread(seeds, metric)
+    if spread is not None:
+        return f"{number(mean)} ± {number(spread)} (n={len(seeds)})"
+    interval = seeds[0].metrics["intervals"].get(metric)
+    return number(mean) + (f" ({' to '.join(map(number, interval))})" if interval else "")
+
+
+def markdown_tables(results: Sequence[Result]) -> str:
+    sections = []
+    for metric, (title, factor, decimals) in METRICS.items():
+        if not (found := cells(results, metric)):
+            continue
+        columns = sorted({data for _, data in found})
+        rows = [["Method", *map(_plain, columns), *["Average"] * (len(columns) > 1)]]
+        rows.append(["---"] * len(rows[0]))
+        for method in dict.fromkeys(method for method, _ in found):
+            seeds = [found.get((method, data), []) for data in columns]
+            rows.append([_plain(method), *(_cell(each, metric) if each else "" for each in seeds)])
+            if len(columns) > 1:
+                means = [mean_and_spread(each, metric)[0] for each in seeds if each]
+                rows[-1].append(f"{statistics.fmean(means) * factor:.{decimals}f}" if all(seeds) else "")
+        sections.append(f"## {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows))
+    return "\n".join(sections)
+
+
+def csv_table(results: Sequence[Result]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["metric", "method", "data", "seeds", "mean", "standard_deviation"])
+    for metric in METRICS:
+        for names, seeds in cells(results, metric).items():
+            # A spreadsheet would take a cell that starts like this for a formula.
+            inert = ["'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name for name in names]
+            writer.writerow([metric, *inert, len(seeds), *mean_and_spread(seeds, metric)])
+    return text.getvalue()

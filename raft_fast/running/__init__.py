@@ -1,0 +1,1 @@
+"""Runs a model on one rank or many, for training and for evaluation."""

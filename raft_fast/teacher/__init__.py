@@ -1,0 +1,1 @@
+"""Samples reasoning traces from a teacher (section 4.1.1)."""

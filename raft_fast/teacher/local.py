@@ -1,0 +1,46 @@
+"""A teacher that runs in this process, on every GPU there is."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+
+from raft_fast.errors import UserError
+from raft_fast.models.family import VisionFamily
+from raft_fast.models.generation import Decoding, generate
+from raft_fast.models.image_features import ImageFeatures
+from raft_fast.models.loading import load_family, load_stock_model, resolve_precision
+from raft_fast.packing.sequences import SequenceEncoder
+from raft_fast.teacher.completions import Completion, Receive, Reply, Request
+from raft_fast.teacher.config import SampleConfig
+
+_IMAGE_CACHE_BYTES = 2**31
+
+
+class LocalTeacher:
+    def __init__(self, config: SampleConfig, requests: Sequence[Request]) -> None:
+        """Refuses requests that the model cannot take before it loads any weights."""
+        try:
+            family = load_family(config.teacher, config.max_image_tokens, packed=False)
+        except UserError as error:
+            raise UserError(f"{error}\nFor a model on a server, pass --base-url") from None
+        self._config, self._family, self._encoder = config, family, SequenceEncoder(family, instruction="")
+        self._encoder.check([request.prompt for request in requests])
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        placement = {"device_map": "auto"} if device.type == "cuda" else {}
+        self._model = load_stock_model(family, resolve_precision(config.precision, device), **placement).eval()
+        self._images = ImageFeatures(family, _IMAGE_CACHE_BYTES) if isinstance(family, VisionFamily) else None
+
+    def answer(self, requests: Sequence[Request], receive: Receive) -> None:
+        config = self._config
+        decoding = Decoding(config.max_tokens, self._encoder.stop_token, config.temperature, config.top_p)
+        wanted = [(request, request.n_stored + index) for request in requests for index in range(request.count)]
+        for start in range(0, len(wanted), config.batch_size):
+            batch = wanted[start : start + config.batch_size]
+            # Seeded by what is being asked, so that a resumed run does not draw its first samples again.
+            torch.manual_seed(random.Random(f"{config.seed} {batch[0][0].key} {batch[0][1]}").getrandbits(63))
+            prompts = {request: self._encoder.prompt(request.prompt) for request in {request for request, _ in batch}}
+            replies = generate(self._model, self._family, self._images, [prompts[r] for r, _ in batch], decoding)
+            for (request, _), reply in zip(batch, replies, strict=True):
+                completion = Completion(reply.text, "finished" if reply.is_finished else "cut_off")
+                receive(request, Reply([completion], len(prompts[request].tokens), reply.n_tokens))

@@ -1,0 +1,88 @@
+from statistics import fmean
+
+import pytest
+
+from raft_fast.data.example import Example
+from raft_fast.errors import UserError
+from raft_fast.evaluation.metrics import summarise
+from raft_fast.evaluation.predictions import alternatives
+from tests import tiny
+from tests.plain import INSTRUCTION, PlainRaft
+
+
+@pytest.mark.parametrize("reasoning", [False, True])
+@pytest.mark.parametrize("family", tiny.TEXT_FAMILIES + tiny.VISION_FAMILIES)
+def test_batched_figures_are_those_of_the_stock_model_row_by_row(
+    family, reasoning, tiny_model, tmp_path, evaluate_here
+):
+    images = [["a.png", "c.png"], [], ["b.png"], ["a.png"], []] if family in tiny.VISION_FAMILIES else [[]] * 5
+    rows, (model, adapter) = tiny.rows(images), tiny_model(family)
+    plain = PlainRaft(model, adapter, tiny.write_rows(tmp_path, rows))
+    replies = [plain.generate(row, row["question"] + INSTRUCTION * reasoning, 8) for row in rows]
+    (tmp_path / "judge.py").write_text(
+        f"def judge(prediction, answer):\n    return prediction in {replies[1][0], replies[3][0]}"
+    )
+    settings = {"adapter": adapter, "data": tmp_path / "rows.jsonl", "output": tmp_path / "out", "max_new_tokens": 8}
+    settings |= {"generation_batch_size": 3, "matcher": f"{tmp_path}/judge.py:judge"}
+    metrics, predictions = evaluate_here(*["--reasoning"] * reasoning, **settings)
+
+    assert [(row["output"], row["output_tokens"]) for row in predictions] == replies
+    assert [row["correct"] for row in predictions] == [text in (replies[1][0], replies[3][0]) for text, _ in replies]
+    scores = [
+        {other["answer"]: plain.logprobs(row, row["question"], other["answer"]) for other in rows} for row in rows
+    ]
+    own = [each.pop(row["answer"]) for row, each in zip(rows, scores, strict=True)]
+    margins = [
+        (mine.sum() - max(other.sum() for other in each.values())).item()
+        for mine, each in zip(own, scores, strict=True)
+    ]
+    expected = {
+        "accuracy": fmean(row["correct"] for row in predictions),
+        "rda": plain.terms()[2],
+        "answer_margin": fmean(margins),
+        "answer_discrimination": fmean(margin > 0 for margin in margins),
+        "log_likelihood": fmean(mine.mean().item() for mine in own),
+        "output_tokens": fmean(count for _, count in replies),
+    }
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-4)
+    assert (metrics["counts"]["rda"], metrics["counts"]["accuracy"]) == (4, 5)
+
+
+def test_a_model_alone_can_be_scored_without_generating_and_no_result_is_replaced(tiny_model, tmp_path, evaluate_here):
+    (model, adapter), data = tiny_model("qwen2"), tiny.write_rows(tmp_path, tiny.rows([[]] * 4))
+    metrics, _ = evaluate_here("--no-generate", model=model, data=data, output=tmp_path / "out")
+    plain = PlainRaft(model, adapter, data)
+    with plain.model.disable_adapter():
+        sft, _, rda = plain.terms()
+    assert (metrics["accuracy"], metrics["sft_loss"], metrics["rda"]) == (
+        None,
+        pytest.approx(sft.item(), rel=1e-4),
+        rda,
+    )
+    with pytest.raises(UserError, match="already holds an evaluation"):
+        evaluate_here(model=model, data=data, output=tmp_path / "out")
+
+
+def test_the_alternatives_to_an_answer():
+    others = [str(number) for number in range(40)]
+    assert alternatives(Example("", "", "B", ("x", "y", "z")), others) == ["A", "C"]
+    wrong = "So <answer>5</answer>", "The answer is 5.0", "Hm", "<answer>6</answer>"
+    assert alternatives(Example("", "", "4", negatives=wrong), others) == ["5.0", "6"]
+    assert len(drawn := alternatives(Example("", "", "4"), others)) == 25 and "4" not in drawn
+
+
+def test_intervals_are_scipys():
+    stats = pytest.importorskip("scipy.stats")
+    for right in (0, 7, 20):
+        rows = [{"correct": index < right, "output_tokens": index**2} for index in range(20)]
+        intervals = summarise(rows, 1.0)["intervals"]
+        assert intervals["accuracy"] == pytest.approx(stats.binomtest(right, 20).proportion_ci(method="wilson"))
+    lengths = [row["output_tokens"] for row in rows]
+    assert intervals["output_tokens"] == pytest.approx(stats.norm.interval(0.95, fmean(lengths), stats.sem(lengths)))
+
+
+def test_a_tie_is_a_miss():
+    pair = {"positive_logprob": -2.0, "positive_tokens": 1, "negative_logprob": -4.0, "negative_tokens": 2}
+    answers = {"answer_logprob": -1.0, "answer_tokens": 1, "best_alternative": "x", "best_alternative_logprob": -1.0}
+    metrics = summarise([pair | answers], None)
+    assert (metrics["rda"], metrics["answer_discrimination"], metrics["shorter_is_right"]) == (0, 0, 1)

@@ -1,0 +1,112 @@
+import shutil
+from collections import Counter
+
+import pytest
+
+from raft_fast.cli import run_command
+from raft_fast.data.jsonl import read_examples
+from tests import tiny
+from tests.launching import flags
+from tests.preparing.layouts import LAYOUTS, write
+
+
+def prepare(dataset, source, output, *switches, **settings):
+    status = run_command(
+        "prepare", [*flags({"dataset": dataset, "source": source, "output": output} | settings), *switches]
+    )
+    return None if status else {path.stem: read_examples(path) for path in output.glob("*.jsonl")}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_published_layout_becomes_rows(name, tmp_path):
+    """A list of answers is the publisher's training and test split; a set, a data set without one."""
+    dataset, file, files, answers = LAYOUTS[name]
+    splits = prepare(dataset, write(tmp_path / "set", files) / file, tmp_path / "out", examples=1)
+    rows = splits["train"] + splits["test"]
+    assert type(answers)(row.answer for row in rows) == answers
+    assert {len(row.images) for row in rows} == {int(None in files.values())}
+    assert all(row.answer in row.choices for row in rows if name != "cvqa")
+
+
+def test_sets_from_the_hub(tmp_path, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    labels = {
+        name: datasets.ClassLabel(names=names) for name, names in (("family", ["A", "B"]), ("variant", ["A_1", "B_2"]))
+    }
+    planes = datasets.Features({"photo": datasets.Image(), **labels})
+    for index, split in enumerate(("train", "validation", "test")):
+        photo = {"bytes": tiny.save_image(tmp_path / "a.png", 8, 8, index).read_bytes()}
+        choices = {"label": ["A", "B"], "text": ["shelf", "river"]}
+        sets = {
+            "fgvc-aircraft": ({"photo": photo, "family": 0, "variant": index // 2}, planes),
+            "commonsenseqa": (
+                {"id": split, "question": split, "choices": choices, "answerKey": ["A", "B", ""][index]},
+                None,
+            ),
+            "imdb": ({"text": f"A {split} film.", "label": index // 2}, None),
+        }
+        for name, (row, features) in sets.items():
+            datasets.Dataset.from_list([row], features).to_parquet(
+                tmp_path / name / f"data/{split}-00000-of-00001.parquet"
+            )
+    expected = {"fgvc-aircraft": ["A 1", "B 2"], "commonsenseqa": ["shelf", "river"], "imdb": ["negative", "positive"]}
+    for name, answers in expected.items():
+        splits = prepare(name, tmp_path / name, tmp_path / f"{name}-out")
+        assert [row.answer for row in splits["train"] + splits["test"]] == answers
+        assert len(splits["test"][0].images) == (name == "fgvc-aircraft")
+
+
+@pytest.mark.parametrize("published_test", [True, False])
+def test_splits_are_seeded_nested_and_share_no_image(tmp_path, published_test):
+    """Every image of the class `c` stands a second time, under another name."""
+    folder = "train/" * published_test
+    root = write(tmp_path / "set", {f"{folder}{kind}/{index}.png": None for kind in "abc" for index in range(12)})
+    for index in range(12 - 7 * published_test):
+        copy = root / ("test/c" if published_test else "c") / f"copy-{index}.png"
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(root / f"{folder}c/{index}.png", copy)
+
+    def ids(shots, seed):
+        splits = prepare("image-folder", root, tmp_path / "out", "--overwrite", shots=shots, seed=seed, validation=2)
+        assert Counter(row.answer for row in splits["train"]) == dict.fromkeys("abc", shots)
+        images = [{row.images for row in rows} for rows in splits.values()]
+        assert len(images) == 3 and sum(map(len, images)) == len(set.union(*images))
+        return {row.id for row in splits["train"]}
+
+    assert ids(1, seed=0) < ids(4, seed=0) == ids(4, seed=0) != ids(4, seed=1)
+
+
+@pytest.mark.parametrize("saved", ["utf-16", "semicolons and a title"])
+def test_a_table_saved_by_a_spreadsheet_gives_the_same_rows(tmp_path, saved):
+    clean = 'review,sentiment\n"Dull;\nlong.",negative\nCafé,positive\n'
+    other = 'Films\r\n\r\n Review ;SENTIMENT;\r\n"Dull;\r\nlong.";Negative;\r\n;;\r\nCafé;positive;\r\n'
+    (tmp_path / "a.csv").write_text(clean)
+    (tmp_path / "b.csv").write_bytes(clean.encode("utf-16") if saved == "utf-16" else other.encode("utf-8-sig"))
+    for name in "ab":
+        assert prepare("imdb", tmp_path / f"{name}.csv", tmp_path / name, examples=1)
+    assert all(path.read_text() == (tmp_path / "b" / path.name).read_text() for path in (tmp_path / "a").iterdir())
+
+
+def test_bad_rows_are_named_and_skipped_only_on_request(tmp_path, capsys):
+    (source := tmp_path / "i.csv").write_text("review,sentiment\nA.,negative\nB.,\nC.,meh\nD.,positive\n")
+    assert prepare("imdb", source, tmp_path / "out", examples=1) is None
+    error = capsys.readouterr().err
+    assert "i.csv:3: the answer is missing" in error and "i.csv:4: the answer 'meh' is neither" in error
+    assert len(prepare("imdb", source, tmp_path / "out", "--skip-bad-rows", examples=1)["test"]) == 1
+    assert "left out 2 bad rows of 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("dataset", "settings", "message"),
+    [
+        ("cub", {}, "found no train_test_split.txt"),
+        ("image-folder", {}, "no rows are left for testing"),
+        ("image-folder", {"shots": 2}, "too few training rows for 1 classes, such as 'b'"),
+        ("image-folder", {"examples": 9}, "--examples 9: only 3 rows"),
+    ],
+)
+def test_a_split_that_cannot_be_made(tmp_path, capsys, dataset, settings, message):
+    root = write(tmp_path / "set", dict.fromkeys(["a/1.png", "a/2.png", "b/3.png"]))
+    assert prepare(dataset, root, tmp_path / "out", **settings) is None
+    assert message in capsys.readouterr().err

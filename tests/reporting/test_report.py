@@ -1,0 +1,92 @@
+import csv
+import json
+
+import pytest
+
+from raft_fast.cli import run_command
+from raft_fast.config import EvalConfig, TrainConfig
+from raft_fast.evaluation.metrics import summarise
+from raft_fast.recipes import portable_settings
+from raft_fast.reporting.plots import plots
+from raft_fast.reporting.results import find_results
+from raft_fast.training.run_folder import RunFolder
+
+
+def metrics(n_right):
+    pair = {"positive_logprob": -1.0, "positive_tokens": 1, "negative_logprob": -2.0, "negative_tokens": 1}
+    answers = {"answer_logprob": -1.0, "answer_tokens": 1, "best_alternative": "x", "best_alternative_logprob": -3.0}
+    return summarise([{"correct": index < n_right, "output_tokens": 4} | pair | answers for index in range(10)], 1.0)
+
+
+@pytest.fixture
+def add_run(tmp_path):
+    def add(n_right, task="birds", evaluated=True, data="traces", **settings):
+        output = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
+        recipe = TrainConfig(data=tmp_path / task / f"{data}.jsonl", output=output, steps=2, **settings)
+        (folder := RunFolder(output)).start(recipe)
+        for step in (1, 2):
+            folder.append_metrics({"step": step, "loss": n_right / step, "rda": None})
+            folder.add_validation({"step": step} | metrics(n_right), [])
+        if evaluated:
+            asked = EvalConfig(data=tmp_path / task / "test.jsonl", output=output, adapter=folder.adapter)
+            origin = {"format_version": 1, "settings": portable_settings(asked), "training": portable_settings(recipe)}
+            (output / "metrics.json").write_text(json.dumps(metrics(n_right) | origin))
+
+    return add
+
+
+def report(tmp_path):
+    assert run_command("report", [str(tmp_path / "runs"), "--output", str(tmp_path / "report")]) == 0
+    return (tmp_path / "report/report.md").read_text()
+
+
+def test_seeds_are_averaged_and_nothing_else_is(add_run, tmp_path):
+    for seed, n_right in enumerate((6, 7, 8)):
+        add_run(n_right, seed=seed, micro_batch_tokens=seed + 1)
+    add_run(9, "dogs")
+    add_run(5, objective="sft")
+    add_run(1, objective="dpo", adapter="earlier", lr=0.1)
+    add_run(2, objective="dpo", adapter="earlier", lr=0.2, seed=1)
+    add_run(3, objective="cot", data="small-teacher", label="CoT")
+    add_run(4, objective="cot", data="large-teacher", label="CoT")
+    table = report(tmp_path).split("## ")[1].splitlines()
+    assert table[2] == "| Method | birds | dogs | Average |"
+    assert [" ".join(line.split()[:-4]).partition(".0 (")[0] for line in table[4:-1]] == [
+        "| SFT | 50",
+        "| CoT, direct \\[small-teacher\\] | 30",
+        "| CoT, direct \\[large-teacher\\] | 40",
+        "| DPO (2-stage), lr 0.1 | 10",
+        "| DPO (2-stage), lr 0.2 | 20",
+        "| RAFT | 70.0 ± 10",
+    ]
+    assert table[-2] == "| RAFT | 70.0 ± 10.0 (n=3) | 90.0 (59.6 to 98.2) | 80.0 |"
+
+
+def test_the_plots_show_the_mean_over_seeds(add_run, tmp_path):
+    for n_right, beta, seed in ((2, 0.1, 0), (4, 0.1, 1), (9, 0.001, 0)):
+        add_run(n_right, beta=beta, seed=seed)
+    figures = dict(plots(*find_results([tmp_path / "runs"])))
+    assert figures.keys() == {"loss", "accuracy", "rda", "margin", "beta", "output_length"}
+    assert [line.get_xydata().tolist() for line in figures["loss"].axes[0].lines] == [
+        [[1, 3], [2, 1.5]],
+        [[1, 9], [2, 4.5]],
+    ]
+    assert figures["beta"].axes[0].lines[0].get_xydata().flatten() == pytest.approx([0.001, 90, 0.1, 30])
+
+
+def test_a_label_stays_text_and_a_run_without_an_evaluation_shows_its_validation(add_run, tmp_path):
+    add_run(5, evaluated=False, label="=1+1 | <b>$\\bad$")
+    assert "| birds/traces (in training) |\n| --- | --- |\n| =1+1 \\| \\<b\\>\\$\\\\bad\\$ | 50.0" in report(tmp_path)
+    with (tmp_path / "report/results.csv").open(encoding="utf-8-sig") as file:
+        assert next(csv.DictReader(file))["method"].startswith("'=1+1")
+    assert (tmp_path / "report/loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_folder_without_results_and_a_damaged_file_are_named(add_run, tmp_path, capsys):
+    arguments = [str(tmp_path), "--output", str(tmp_path / "report")]
+    assert run_command("report", arguments) == 1
+    assert "holds no run" in capsys.readouterr().err
+    add_run(5)
+    (tmp_path / "runs/0/metrics.jsonl").write_text("{}\n{oops\n")
+    assert run_command("report", arguments) == 1
+    assert "metrics.jsonl:2: not valid JSON" in capsys.readouterr().err

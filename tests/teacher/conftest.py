@@ -1,0 +1,49 @@
+"""An OpenAI-compatible server on loopback that does as each test says."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        self.send_error(404)
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.requests.append(body)
+            server.times.append(time.monotonic())
+            server.keys.add(self.headers["Authorization"])
+            server.active += 1
+            server.most_active = max(server.most_active, server.active)
+            number = len(server.requests)
+        result = server.behaviour(body, number)
+        status, content, headers = (*result, {})[:3] if isinstance(result, tuple) else (200, result, {})
+        content = (content if isinstance(content, str) else json.dumps(content)).encode()
+        with server.lock:
+            server.active -= 1
+        self.send_response(status)
+        for name, value in {"Content-Type": "application/json", "Content-Length": len(content), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content)
+
+
+@pytest.fixture
+def server():
+    """Set `behaviour(body, number)`, which returns a body or (status, body[, headers])."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.lock, running.requests, running.times, running.keys = threading.Lock(), [], [], set()
+        running.active = running.most_active = 0
+        running.url = f"http://127.0.0.1:{running.server_port}/v1"
+        running.handle_error = lambda *arguments: None  # clients are killed and time out on purpose
+        threading.Thread(target=running.serve_forever, args=(0.02,), daemon=True).start()
+        yield running
+        running.shutdown()

@@ -1,0 +1,252 @@
+import base64
+import io
+import itertools
+import json
+import socket
+import subprocess
+import threading
+import time
+
+import pytest
+from PIL import Image
+
+from raft_fast.cli import run_command
+from raft_fast.data.jsonl import read_examples
+from tests import tiny
+from tests.launching import RAFT_FAST, ROOT, flags
+
+KEY = "sk-test-0123456789"
+serial = itertools.count()
+
+
+def choice(content, finish_reason="stop", **message):
+    return {"message": {"role": "assistant", "content": content, **message}, "finish_reason": finish_reason}
+
+
+def replies(count):
+    """Right and wrong in turn, and all different."""
+    choices = [choice(f"<think>Try {next(serial)}.</think><answer>{4 + index % 2}</answer>") for index in range(count)]
+    return {"choices": choices, "usage": {"prompt_tokens": 10, "completion_tokens": 7 * count}}
+
+
+def willing(body, number):
+    return replies(body.get("n", 1))
+
+
+def refusal(status, message):
+    return status, {"error": {"message": message}}, {"Retry-After-Ms": 1}
+
+
+@pytest.fixture
+def settings(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server.behaviour = willing
+    data = tiny.write_rows(tmp_path, [{"question": f"Sum {index}?", "answer": 4} for index in range(5)])
+    return {"data": data, "teacher": "sage", "base_url": server.url, "k": 6, "output": tmp_path / "out/traces.jsonl"}
+
+
+def sample(settings, *switches):
+    return run_command("sample", [*flags(settings), *switches])
+
+
+def pool_sizes(settings):
+    return [len({*row.positives, *row.negatives}) for row in read_examples(settings["output"])]
+
+
+def summary(settings):
+    return json.loads(settings["output"].with_name("traces.jsonl.summary.json").read_text())
+
+
+def test_traces_are_sorted_and_a_second_run_asks_only_for_more(server, settings):
+    assert sample(settings) == 0
+    rows = read_examples(settings["output"])
+    assert [(len(row.positives), len(row.negatives)) for row in rows] == [(3, 3)] * 5
+    assert all(trace.endswith("<answer>4</answer>") for trace in rows[0].positives)
+    assert {(r["n"], r["temperature"], r["top_p"], r["top_k"], r["repetition_penalty"]) for r in server.requests} == {
+        (6, 1, 1, -1, 1)
+    }
+    assert (summary(settings)["tokens"], summary(settings)["teacher_accuracy"]) == (
+        {"prompt": 50, "completion": 210},
+        0.5,
+    )
+    assert server.keys == {f"Bearer {KEY}"}
+
+    assert sample(settings) == sample(settings | {"k": 8}) == 0
+    assert [request["n"] for request in server.requests[5:]] == [2] * 5
+    assert read_examples(settings["output"])[0].positives[:3] == rows[0].positives
+    assert sample(settings | {"temperature": 0.5}) == 0
+    assert len(server.requests) == 15
+
+
+def test_images_choices_and_the_system_prompt_reach_the_teacher_and_the_output(server, settings, tmp_path):
+    row = {"question": "Is {question} or {0} here?", "choices": ["4", "5"], "answer": "A", "system": "Be kind."}
+    tiny.write_rows(tmp_path, [row | {"images": ["a.png"], "positives": ["Mine."]}])
+    (tmp_path / "template.txt").write_text("Think {hard}.\r\n{question}", "utf-16")
+    assert sample(settings | {"template": tmp_path / "template.txt", "max_image_tokens": 2}) == 0
+    system, user = server.requests[0]["messages"]
+    image, text = user["content"]
+    assert (system["content"], text["text"]) == ("Be kind.", "Think {hard}.\nIs {question} or {0} here?\nA. 4\nB. 5")
+    assert Image.open(io.BytesIO(base64.b64decode(image["image_url"]["url"].split(",")[1]))).size == (56, 28)
+    [before], [after] = read_examples(settings["data"]), read_examples(settings["output"])
+    assert (after.images, after.choices, after.system) == (before.images, before.choices, before.system)
+    assert (after.positives[0], len(after.positives), len(after.negatives)) == ("Mine.", 4, 3)
+
+
+def test_only_finished_parsed_and_reasoned_completions_are_traces(server, settings, capsys):
+    choices = [
+        choice("<answer>4</answer>", reasoning_content="Two and two."),
+        choice(None, reasoning="So the answer is 5"),
+        choice("Hm \ud83d. <answer>5</answer> No: <answer>4.0</answer>"),
+        choice("Surely <answer>4</answer>", "length"),
+        choice(None, refusal="No."),
+        choice("I wonder."),
+        choice("<think> </think><answer>5</answer>"),
+    ]
+    server.behaviour = lambda body, number: {"choices": choices}
+    assert sample(settings | {"k": 7}) == 0
+    row = read_examples(settings["output"])[0]
+    assert row.positives == (
+        "<think>\nTwo and two.\n</think>\n<answer>4</answer>",
+        "Hm ?. <answer>5</answer> No: <answer>4.0</answer>",
+    )
+    assert row.negatives == ("<think>\nSo the answer is 5\n</think>",)
+    counts = {name: count // 5 for name, count in summary(settings)["completions"].items() if count}
+    assert counts == {
+        "total": 7,
+        "right": 2,
+        "wrong": 1,
+        "wrong_without_reasoning": 1,
+        "cut_off": 1,
+        "refused": 1,
+        "unparsed": 1,
+    }
+
+    server.behaviour = willing
+    assert sample(settings | {"k": 7, "max_tokens": 2000}) == 0
+    assert (len(server.requests), summary(settings)["completions"]["cut_off"]) == (10, 0)
+
+
+def strict_about(*fields):
+    def behaviour(body, number):
+        unknown = [name for name in fields if name in body]
+        if unknown == ["max_tokens"]:
+            return refusal(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
+        return refusal(422, f"Unknown parameter: '{unknown[0]}'.") if unknown else willing(body, number)
+
+    return behaviour
+
+
+FAULTS = {
+    "ignores n": lambda body, number: replies(1),
+    "returns fewer": lambda body, number: replies(min(body.get("n", 1), 4)),
+    "limits n": lambda body, number: (
+        refusal(400, "n must be at most 2") if body.get("n", 1) > 2 else willing(body, number)
+    ),
+    "like transformers serve": strict_about("top_k", "repetition_penalty"),
+    "like OpenAI": strict_about("top_k", "repetition_penalty", "generation_config", "max_tokens"),
+    "server errors": lambda body, number: refusal(503, "busy") if number % 3 else willing(body, number),
+    "not JSON": lambda body, number: "<html>Oops</html>" if number in (1, 4) else willing(body, number),
+    "no choices": lambda body, number: {"choices": None} if number in (2, 3) else willing(body, number),
+    "a broken choice": lambda body, number: {"choices": [*replies(1)["choices"], {"message": None}, 7], "usage": 3},
+    "too slow once": lambda body, number: time.sleep(3 * (number == 2)) or willing(body, number),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_row_gets_its_k_completions_in_spite_of(server, settings, fault):
+    server.behaviour = FAULTS[fault]
+    assert sample(settings | {"timeout": 1.5, "retries": 30}) == 0
+    assert pool_sizes(settings) == [6] * 5
+    if fault == "like transformers serve":
+        assert json.loads(server.requests[-1]["generation_config"])["do_sample"]
+
+
+def test_a_rate_limit_is_waited_out_and_concurrency_is_bounded(server, settings):
+    def behaviour(body, number):
+        time.sleep(0.05)
+        return (429, {}, {"Retry-After": 1}) if number == 1 else replies(1)
+
+    server.behaviour = behaviour
+    assert sample(settings | {"concurrency": 3}) == 0
+    assert server.times[1] - server.times[0] >= 1
+    assert (server.most_active, len(server.requests)) == (3, 31)
+
+
+def test_stopping_early(server, settings):
+    right = {"choices": [choice(f"Take {index}: <answer>4</answer>") for index in range(4)]}
+    server.behaviour = lambda body, number: right if "Sum 0" in str(body) else willing(body, number)
+    assert sample(settings | {"k": 12}, "--stop-early") == 0
+    assert [len(row.positives + row.negatives) for row in read_examples(settings["output"])] == [12, 4, 4, 4, 4]
+    assert [summary(settings)["rows"][kind] for kind in ("both_kinds", "all_right", "all_wrong")] == [4, 1, 0]
+
+
+def test_samples_that_do_not_vary_get_a_warning(server, settings, capsys):
+    server.behaviour = lambda body, number: {"choices": [choice("So: <answer>4</answer>")] * 6}
+    assert sample(settings) == 0
+    assert "the same completion every time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("reply", "message", "n_requests"),
+    [
+        (refusal(401, f"Incorrect key {KEY[:9]}***"), "the API key", 1),
+        (refusal(403, f"{KEY} may not"), "HTTP 403", 1),
+        (refusal(404, "No such model"), "refused the model 'sage'", 1),
+        (refusal(400, "sage is not a valid model"), "refused the model 'sage'", 1),
+        (refusal(429, "insufficient_quota"), "insufficient_quota", 2),
+        (refusal(500, f"Broken for {KEY}"), "failed for 3 rows in turn", 6),
+        (f"<html>{KEY}</html>", "holds no completion", 3),
+    ],
+)
+def test_a_hopeless_server_stops_the_run_at_once_and_the_key_stays_secret(
+    server, settings, capsys, reply, message, n_requests
+):
+    server.behaviour = lambda body, number: reply
+    assert sample(settings | {"retries": 1}) == 1
+    shown = "".join(capsys.readouterr())
+    assert message in shown
+    assert len(server.requests) == n_requests
+    assert KEY[:9] not in shown + "".join(path.read_text() for path in settings["output"].parent.iterdir())
+
+
+def test_a_server_that_is_not_there(settings, capsys):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert sample(settings | {"base_url": f"http://me:secret@127.0.0.1:{unused.getsockname()[1]}/v1"}) == 1
+    error = capsys.readouterr().err
+    assert "cannot reach http://127.0.0.1" in error and "secret" not in error
+
+
+def test_a_row_that_keeps_failing_is_named_and_the_others_are_saved(server, settings, capsys):
+    server.behaviour = lambda body, number: refusal(400, "Too long") if "Sum 3" in str(body) else willing(body, number)
+    assert sample(settings) == 1
+    assert "rows.jsonl:4: HTTP 400" in capsys.readouterr().err
+    assert pool_sizes(settings) == [6, 6, 6, 0, 6]
+
+
+def test_after_a_kill_only_what_is_missing_is_asked_for(server, settings, capsys):
+    reached, released = threading.Event(), threading.Event()
+
+    def behaviour(body, number):
+        if number == 4:
+            reached.set()
+            released.wait(60)
+        return willing(body, number)
+
+    server.behaviour = behaviour
+    with subprocess.Popen([*RAFT_FAST, "sample", *flags(settings | {"concurrency": 1})], cwd=ROOT) as process:
+        assert reached.wait(60)
+        assert sample(settings) == 1
+        assert "being written by another" in capsys.readouterr().err
+        process.kill()
+    released.set()
+    with settings["output"].with_name("traces.jsonl.completions").open("a") as journal:
+        journal.write('{"format_version": 1, "key": "cut sh')
+    assert sample(settings) == sample(settings) == 0
+    assert sorted(request["messages"][0]["content"][-6:] for request in server.requests[4:]) == ["Sum 3?", "Sum 4?"]
+    assert pool_sizes(settings) == [6] * 5
+
+
+def test_a_file_of_the_users_is_never_replaced(settings, capsys):
+    assert sample(settings | {"output": settings["data"]}) == 1
+    assert "choose another --output" in capsys.readouterr().err
