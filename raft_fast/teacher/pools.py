@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raft_fast.data.answers import Matcher, holds_reasoning, split_answer
+from raft_fast.data.answers import Matcher, holds_reasoning, is_right, split_answer
 from raft_fast.data.example import Example
 from raft_fast.teacher.completions import Completion
 
@@ -17,9 +17,11 @@ def verdict(completion: Completion, row: Example, matcher: Matcher) -> str:
     if completion.ending != "finished":
         return completion.ending
     reasoning, answer = split_answer(completion.text)
-    if answer is None or (is_right := matcher(answer, row)) is None:
+    if answer is None and (bare := is_right(completion.text, row)) is not None and (bare or row.choices):
+        reasoning, answer = "", completion.text  # no more than "C. school"
+    if answer is None or (matches := matcher(answer, row)) is None:
         return "unparsed"
-    return ("right" if is_right else "wrong") + ("" if holds_reasoning(reasoning) else "_without_reasoning")
+    return ("right" if matches else "wrong") + ("" if holds_reasoning(reasoning) else "_without_reasoning")
 
 
 @dataclass(frozen=True)

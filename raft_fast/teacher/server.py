@@ -59,6 +59,7 @@ class ServerTeacher:
     async def _answer(self, requests: Sequence[Request], receive: Receive) -> None:
         config, parts = self._config, self._parts(requests)
         options: dict[str, Any] = {"timeout": config.timeout, "max_retries": config.retries}
+        options["http_client"] = openai.DefaultAsyncHttpxClient(event_hooks={"response": [self._forbid_vain_retries]})
         async with openai.AsyncOpenAI(base_url=config.base_url, api_key=self._key or "none", **options) as client:
             if not self._has_answered:
                 await self._check_reachable(client)
@@ -76,6 +77,12 @@ class ServerTeacher:
                         workers.create_task(work())
             except ExceptionGroup as group:
                 raise group.exceptions[0] from None
+
+    async def _forbid_vain_retries(self, response: Any) -> None:
+        """Some servers answer an unknown model with 500, and OpenAI answers an empty account with 429."""
+        is_broke = response.status_code == 429 and b"insufficient_quota" in await response.aread()
+        if is_broke or (response.status_code == 500 and not self._has_answered):
+            response.headers["x-should-retry"] = "false"
 
     async def _check_reachable(self, client: openai.AsyncOpenAI) -> None:
         try:
@@ -98,6 +105,7 @@ class ServerTeacher:
             count = len(self._failing_rows)
             raise UserError(
                 f"{self._address} failed for {count} rows in turn, last {request.prompt.source}: {reply.failure}"
+                + ("" if self._has_answered else f"\nDoes it serve {self._config.teacher!r}? Its own log may say more.")
             )
         return reply
 

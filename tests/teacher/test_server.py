@@ -100,10 +100,11 @@ def test_only_finished_parsed_and_reasoned_completions_are_traces(server, settin
         choice("Surely <answer>4</answer>", "length"),
         choice(None, refusal="No."),
         choice("I wonder."),
+        choice("4."),
         choice("<think> </think><answer>5</answer>"),
     ]
     server.behaviour = lambda body, number: {"choices": choices}
-    assert sample(settings | {"k": 7}) == 0
+    assert sample(settings | {"k": 8}) == 0
     row = read_examples(settings["output"])[0]
     assert row.positives == (
         "<think>\nTwo and two.\n</think>\n<answer>4</answer>",
@@ -112,7 +113,8 @@ def test_only_finished_parsed_and_reasoned_completions_are_traces(server, settin
     assert row.negatives == ("<think>\nSo the answer is 5\n</think>",)
     counts = {name: count // 5 for name, count in summary(settings)["completions"].items() if count}
     assert counts == {
-        "total": 7,
+        "total": 8,
+        "right_without_reasoning": 1,
         "right": 2,
         "wrong": 1,
         "wrong_without_reasoning": 1,
@@ -122,7 +124,7 @@ def test_only_finished_parsed_and_reasoned_completions_are_traces(server, settin
     }
 
     server.behaviour = willing
-    assert sample(settings | {"k": 7, "max_tokens": 2000}) == 0
+    assert sample(settings | {"k": 8, "max_tokens": 2000}) == 0
     assert (len(server.requests), summary(settings)["completions"]["cut_off"]) == (10, 0)
 
 
@@ -193,8 +195,9 @@ def test_samples_that_do_not_vary_get_a_warning(server, settings, capsys):
         (refusal(403, f"{KEY} may not"), "HTTP 403", 1),
         (refusal(404, "No such model"), "refused the model 'sage'", 1),
         (refusal(400, "sage is not a valid model"), "refused the model 'sage'", 1),
-        (refusal(429, "insufficient_quota"), "insufficient_quota", 2),
-        (refusal(500, f"Broken for {KEY}"), "failed for 3 rows in turn", 6),
+        (refusal(429, "insufficient_quota"), "insufficient_quota", 1),
+        (refusal(500, f"Broken for {KEY}"), "failed for 3 rows in turn", 3),
+        (refusal(502, "No upstream"), "failed for 3 rows in turn", 6),
         (f"<html>{KEY}</html>", "holds no completion", 3),
     ],
 )
