@@ -9,6 +9,8 @@ HIGHEST_MEAN = -1e-20
 
 def sequence_sums(values: Tensor, cu_seqlens: Tensor) -> Tensor:
     """[N] -> [S], the sum over each sequence. Unlike `index_add`, it adds in a fixed order on a GPU too."""
+    if not len(values):  # spares a GPU a launch over nothing
+        return values.sum().expand(len(cu_seqlens) - 1).contiguous()
     return torch.segment_reduce(values, "sum", offsets=cu_seqlens, unsafe=True)
 
 

@@ -56,6 +56,19 @@ run() {
   REPORTED+=("$TASK/$1")
 }
 
+# on_every_visual_task COMMAND: Table 1's sets, and Table 2's at one shot.
+on_every_visual_task() {
+  local dataset
+  for dataset in $VQA; do
+    task "$dataset"
+    "$1"
+  done
+  for dataset in $FINE_GRAINED; do
+    task "$dataset" 1
+    "$1"
+  done
+}
+
 main_comparison() {
   run sft --objective sft
   run cot --objective cot

@@ -19,12 +19,5 @@ compare() {
   done
 }
 
-for dataset in $VQA; do
-  task "$dataset"
-  compare
-done
-for dataset in $FINE_GRAINED; do
-  task "$dataset" 1
-  compare
-done
+on_every_visual_task compare
 report

@@ -8,23 +8,12 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
 
 from examples import sharded, transformers_trainer
-from tests.examples.reference import HEADS, LR, STEPS, model_with, trained_parameters
+from tests.examples.reference import AS_PLAIN_SGD, HEADS, LR, STEPS, model_with, trained_parameters
 
 folder, batch, results = Path(sys.argv[-1]), sharded.join_ranks(), {}
 for head in HEADS:
     model = model_with(head)
-    transformers_trainer.train(
-        model,
-        output_dir=folder,
-        optim="sgd",
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        max_steps=STEPS,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        use_cpu=True,
-    )
+    transformers_trainer.train(model, output_dir=folder, per_device_train_batch_size=2, **AS_PLAIN_SGD)
     results["ddp", head] = trained_parameters(model)
 
     for shard, whole in ((sharded.fsdp2, lambda part: part.full_tensor()), (sharded.zero3, safe_get_full_fp32_param)):

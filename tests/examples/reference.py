@@ -7,6 +7,16 @@ from examples import toy
 from tests.naive import naive_terms, relative_error
 
 LR, STEPS, BETA = 0.01, 2, 0.5
+AS_PLAIN_SGD = {
+    "optim": "sgd",
+    "learning_rate": LR,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "max_steps": STEPS,
+    "gradient_accumulation_steps": 2,
+    "use_cpu": True,
+    "bf16": False,
+}
 HEADS = ["trained", "tied", "frozen"]
 
 

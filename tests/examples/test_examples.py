@@ -5,6 +5,7 @@ import torch
 
 from examples import plain_loop, transformers_trainer
 from tests.examples.reference import (
+    AS_PLAIN_SGD,
     HEADS,
     LR,
     STEPS,
@@ -27,19 +28,7 @@ def test_the_plain_loop(head):
 def test_a_trainer_with_gradient_accumulation(library, head, tmp_path):
     example = transformers_trainer if library == "transformers" else pytest.importorskip("examples.trl_trainer")
     model = model_with(head)
-    example.train(
-        model,
-        output_dir=tmp_path,
-        optim="sgd",
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        max_steps=STEPS,
-        per_device_train_batch_size=4,
-        gradient_accumulation_steps=2,
-        use_cpu=True,
-        bf16=False,
-    )
+    example.train(model, output_dir=tmp_path, per_device_train_batch_size=4, **AS_PLAIN_SGD)
     assert_trained_as_by_the_naive_loss(head, trained_parameters(model))
 
 
