@@ -21,7 +21,7 @@ def run_pytest(arguments: list[str], log: Path, seconds: float) -> str:
     """Returns "passed", "failed" or "out of time". The log is written as the run goes."""
     paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-rs", *arguments]
+    command = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-rs", "--continue-on-collection-errors", *arguments]
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True

@@ -22,6 +22,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Mapping[str, Any]], float]]] = {
     "log_likelihood": ("answer_logprob", lambda row: _per_token(row, "answer")),  # A.3
     "sft_loss": ("answer_logprob", lambda row: -row["answer_logprob"]),
     "output_tokens": ("output_tokens", lambda row: row["output_tokens"]),  # Table 5
+    "unreadable": ("unreadable", lambda row: row["unreadable"]),
     "cut_off": ("cut_off", lambda row: row["cut_off"]),
 }
 
@@ -61,6 +62,8 @@ def describe(metrics: Mapping[str, Any]) -> str:
     if metrics["accuracy"] is not None:
         parts.insert(0, f"accuracy {rate('accuracy')}")
         parts.append(f"{metrics['output_tokens']:.1f} output tokens")
+    if metrics["unreadable"]:
+        parts.append(f"{metrics['unreadable']:.0%} unreadable")
     if metrics["cut_off"]:
         parts.append(f"{metrics['cut_off']:.0%} cut off by --max-new-tokens")
     if metrics["rda"] is not None:

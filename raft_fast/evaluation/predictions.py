@@ -66,13 +66,14 @@ class Predictor:
         predictions = []
         for row, reply in zip(rows, self._runner.generate(prompts, self._decoding), strict=True):
             answer = split_answer(reply.text)[1] or reply.text
-            # The label itself may read "The answer is X".
-            is_right = self._matcher(answer, row) or (answer != reply.text and reply.text == row.answer.strip())
+            is_label = reply.text == row.answer.strip()  # which may itself read "The answer is X"
+            is_right = is_label or self._matcher(answer, row)
             predictions.append(
                 {
                     "output": reply.text,
                     "prediction": answer,
                     "correct": bool(is_right),
+                    "unreadable": is_right is None,
                     "output_tokens": reply.n_tokens,
                     "cut_off": not reply.is_finished,
                 }

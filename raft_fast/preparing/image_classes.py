@@ -1,5 +1,6 @@
 """The fine-grained recognition sets of Table 2, and any folder of classes."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,18 +14,38 @@ from raft_fast.errors import UserError
 from raft_fast.preparing.hub import hub_image_classes, is_hub_set
 from raft_fast.preparing.rows import Row, find, lines, reading
 
+logger = logging.getLogger(__name__)
+
+_TRAINING_FOLDERS = "train", "training"
+_TEST_FOLDERS = "test", "testing", "val", "valid", "validation", "eval", "dev"
 Labelled = Iterator[tuple[Path, str, bool]]  # an image, its class, and whether it is for testing
+
+
+def _images_under(folder: Path) -> list[Path]:
+    paths = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in Image.registered_extensions())
+    return [path for path in paths if not any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)]
 
 
 def _class_folders(root: Path) -> Labelled:
     """`split/class/image`, or `class/image` where there is no split."""
-    splits = {path.name.lower(): path for path in root.iterdir() if path.is_dir()}
-    test = next((splits[name] for name in ("test", "val", "valid", "validation") if name in splits), None)
-    for folder, is_test in [(splits["train"], False), (test, True)] if "train" in splits else [(root, False)]:
-        for path in sorted(folder.glob("*/**/*")) if folder else ():
-            parts = path.relative_to(folder or root).parts
-            if path.suffix.lower() in Image.registered_extensions() and not any(part.startswith(".") for part in parts):
-                yield path, parts[0], is_test
+    images = _images_under(root)
+    while len(tops := {image.relative_to(root).parts[0] for image in images}) == 1 and (root / min(tops)).is_dir():
+        root /= min(tops)  # the folder that an archive unpacks into
+    by_name = {top.lower(): root / top for top in tops}
+    training = next((by_name[name] for name in _TRAINING_FOLDERS if name in by_name), root)
+    tests = [by_name[name] for name in _TEST_FOLDERS if name in by_name and training != root]
+    test = next((folder for folder in tests if any(image.parent != folder for image in _images_under(folder))), None)
+    unused = []
+    for image in images:
+        split = next((folder for folder in (test, training) if folder and image.parent.is_relative_to(folder)), None)
+        if split and image.parent != split:
+            yield image, image.relative_to(split).parts[0], split == test
+        else:
+            unused.append(image)
+    if unused:
+        logger.warning(
+            "warning: %d images are in no class of the training or test folder, such as %s", len(unused), unused[0]
+        )
 
 
 def _pairs(path: Path) -> dict[str, str]:

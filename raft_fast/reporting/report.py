@@ -9,6 +9,7 @@ from tyro.conf import Positional
 from raft_fast.config import Settings
 from raft_fast.errors import UserError
 from raft_fast.files import check_writable, write_whole
+from raft_fast.reporting.names import with_names
 from raft_fast.reporting.results import find_results
 from raft_fast.reporting.tables import csv_table, markdown_tables
 
@@ -33,7 +34,7 @@ def report(config: ReportConfig) -> None:
     if not config.runs:
         raise UserError("name at least one folder that holds a run or an evaluation")
     check_writable("--output", config.output)
-    evaluations, runs = find_results(config.runs)
+    evaluations, runs = map(with_names, find_results(config.runs))
     # A run that was never evaluated stands in the table with its last validation.
     evaluated = {result.recipe.output for result in evaluations if result.recipe}
     compared = evaluations + [

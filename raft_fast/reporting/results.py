@@ -1,29 +1,34 @@
-"""Finds runs and evaluations in folders, and gives each a method's and a data set's name."""
+"""Finds runs and evaluations in folders."""
 
 import json
-import os
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raft_fast.adapters import answers_with_reasoning
+from raft_fast.adapters import answers_with_reasoning, training_recipe
 from raft_fast.config import TrainConfig
 from raft_fast.data.text import read_text
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.recipes import FORMAT_VERSION, portable_settings, read_recipe
 
-# Settings that are always part of a method's name, unless they have their default.
-_VARIANTS = "without", "swap_pairs", "negatives", "instruction"
 # Settings that do not make another method: where things lie, what is reported, and how the work is carried out.
 _INCIDENTAL = {
-    *("seed", "data", "adapter", "output", "overwrite", "label", "log_to", "save_every", "eval_data", "eval_every"),
+    *("seed", "adapter", "output", "overwrite", "label", "log_to", "save_every", "eval_data", "eval_every"),
     *("best_by", "generate", "max_new_tokens", "generation_batch_size", "matcher", "micro_batch_tokens"),
     *("image_cache_mb", "attention", "loss_backend", "startup_check", "activation_checkpointing"),
     *("zero_persistence_threshold", "zero_reuse_distance", "zero_prefetch"),
 }
+_OF_EVALUATION = (
+    "model",
+    "instruction",
+    "instruction_position",
+    "max_image_tokens",
+    "precision",
+    "max_new_tokens",
+    "matcher",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Result:
     recipe: TrainConfig | None  # None without an adapter of ours
     data: str
     method: str
+    settings: dict[str, Any]  # those that make a method
     metrics: dict[str, Any]  # of a run: "train" and "validation", each a list of steps
 
 
@@ -49,14 +55,26 @@ def _read_steps(path: Path) -> list[dict[str, Any]]:
 
 
 def _method(recipe: TrainConfig) -> str:
-    return recipe.label or OBJECTIVES[recipe.objective].title + " (2-stage)" * bool(recipe.adapter)
+    if recipe.label or not recipe.adapter:
+        return recipe.label or OBJECTIVES[recipe.objective].title
+    earlier = training_recipe(recipe.adapter)
+    stage = f"after {OBJECTIVES[earlier.objective].title}" if earlier else "2-stage"
+    return f"{OBJECTIVES[recipe.objective].title} ({stage})"
+
+
+def _method_settings(recipe: TrainConfig | None) -> dict[str, Any]:
+    return (
+        {name: value for name, value in portable_settings(recipe).items() if name not in _INCIDENTAL} if recipe else {}
+    )
 
 
 def _read_run(folder: Path) -> Result:
     recipe = read_recipe(folder / "config.yaml")
     curves = {"train": "metrics.jsonl", "validation": "validation_metrics.jsonl"}
     metrics = {name: _read_steps(folder / file) for name, file in curves.items()}
-    return Result(folder, recipe, str(recipe.eval_data or recipe.data), _method(recipe), metrics)
+    return Result(
+        folder, recipe, str(recipe.eval_data or recipe.data), _method(recipe), _method_settings(recipe), metrics
+    )
 
 
 def _read_evaluation(path: Path) -> Result:
@@ -75,60 +93,9 @@ def _read_evaluation(path: Path) -> Result:
         method = _method(recipe) + (f", {name}" if name == "best" or name.startswith("step-") else "")
     if settings["reasoning"] != bool(recipe and answers_with_reasoning(recipe)):
         method += ", with reasoning" if settings["reasoning"] else ", direct"
-    return Result(path.parent, recipe, settings["data"], method, metrics)
-
-
-def _groups(results: Sequence[Result]) -> list[list[Result]]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[result.method, result.data].append(result)
-    return list(groups.values())
-
-
-def _short_paths(paths: Sequence[str]) -> dict[str, str]:
-    """Without the folders, and the file's name, that all have in common."""
-    bare = {path: Path(path).with_suffix("") for path in paths}
-    if len({path.name for path in bare.values()}) == 1 and len(bare) > 1:
-        bare = {path: short.parent for path, short in bare.items()}
-    common = os.path.commonpath([short.absolute().parent for short in bare.values()])
-    common = common if len(bare) > 1 else str(Path(common).parent)
-    return {path: str(short.absolute().relative_to(common)) for path, short in bare.items()}
-
-
-def _named(results: Sequence[Result]) -> list[Result]:
-    """Results get one name only if they differ in nothing but the seed, so that no others are averaged."""
-    named = []
-    for group in _groups(results):
-        recipes = [portable_settings(result.recipe) for result in group if result.recipe]
-        differing = {key for recipe in recipes for key in recipe.keys() - _INCIDENTAL if recipe[key] != recipes[0][key]}
-        for result in group:
-            settings = portable_settings(result.recipe) if result.recipe else {}
-            variants = {key for key in _VARIANTS if settings and settings[key] != TrainConfig.model_fields[key].default}
-            shown = differing | (set() if settings.get("label") else variants)
-            parts = [f"{key.replace('_', ' ')} {settings[key] or 'none'}" for key in settings if key in shown]
-            named.append(replace(result, method=", ".join([result.method, *parts])))
-
-    distinct = []
-    for group in _groups(named):
-        for origin in (
-            None,
-            lambda result: str(result.recipe and result.recipe.data),
-            lambda result: f"{result.path}/_",
-        ):
-            sources = [origin(result) if origin else "" for result in group]
-            if len({(source, r.recipe and r.recipe.seed) for source, r in zip(sources, group, strict=True)}) == len(
-                group
-            ):
-                break
-        short = _short_paths(sources) if origin else {}
-        distinct += [
-            replace(result, method=f"{result.method} [{short[source]}]") if short else result
-            for source, result in zip(sources, group, strict=True)
-        ]
-    short = _short_paths([result.data for result in distinct]) if distinct else {}
-    order = [objective.title for objective in OBJECTIVES.values()]
-    distinct.sort(key=lambda r: order.index(OBJECTIVES[r.recipe.objective].title) or len(order) if r.recipe else -1)
-    return [replace(result, data=short[result.data]) for result in distinct]
+    trained = _method_settings(recipe)
+    asked = {f"evaluation_{name}": settings[name] for name in _OF_EVALUATION if settings[name] != trained.get(name)}
+    return Result(path.parent, recipe, settings["data"], method, trained | asked, metrics)
 
 
 def find_results(folders: Sequence[Path]) -> tuple[list[Result], list[Result]]:
@@ -140,4 +107,4 @@ def find_results(folders: Sequence[Path]) -> tuple[list[Result], list[Result]]:
         if not own_evaluations and not own_runs:
             raise UserError(f"{folder}: holds no run (metrics.jsonl) and no evaluation (metrics.json)")
         evaluations, runs = evaluations | own_evaluations, runs | own_runs
-    return _named(list(map(_read_evaluation, sorted(evaluations)))), _named(list(map(_read_run, sorted(runs))))
+    return list(map(_read_evaluation, sorted(evaluations))), list(map(_read_run, sorted(runs)))

@@ -63,8 +63,17 @@ class Dialect:
         return True
 
 
+class _Part(BaseModel):
+    text: str = ""
+    thinking: "str | list[_Part]" = ""
+
+
+def _text_of(content: str | list[_Part] | None) -> str:
+    return "".join(part.text for part in content) if isinstance(content, list) else content or ""
+
+
 class _Message(BaseModel):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
@@ -77,8 +86,9 @@ class _Choice(BaseModel):
 
 def _completion(choice: _Choice) -> Completion:
     message = choice.message
-    thought = (message.reasoning_content or message.reasoning or "").strip()
-    text = f"<think>\n{thought}\n</think>\n" * bool(thought) + (message.content or "").strip()
+    in_parts = "".join(_text_of(part.thinking) for part in message.content) if isinstance(message.content, list) else ""
+    thought = (message.reasoning_content or message.reasoning or in_parts).strip()
+    text = f"<think>\n{thought}\n</think>\n" * bool(thought) + _text_of(message.content).strip()
     if message.refusal or choice.finish_reason == "content_filter":
         return Completion(text, "refused")
     return Completion(text.strip(), "cut_off" if choice.finish_reason in ("length", "abort", "error") else "finished")

@@ -30,11 +30,11 @@ def _beside(output: Path, suffix: str) -> Path:
     return output.with_name(output.name + suffix)
 
 
-def _teacher(config: SampleConfig, requests: Sequence[Request]) -> Teacher:
+def _teacher(config: SampleConfig, requests: Sequence[Request], has_answered_before: bool) -> Teacher:
     if config.base_url:
         from raft_fast.teacher.server import ServerTeacher
 
-        return ServerTeacher(config)
+        return ServerTeacher(config, has_answered_before)
     from raft_fast.teacher.local import LocalTeacher
 
     return LocalTeacher(config, requests)
@@ -64,8 +64,8 @@ class _Sampling:
                 missing[key] = Request(key, prompt, count, n_stored)
         return missing
 
-    def run(self) -> list[str]:
-        """Returns what went wrong for the rows that are still short of completions."""
+    def run(self) -> tuple[int, list[str]]:
+        """Returns how many prompts are still short of completions, and what went wrong."""
         teacher, missing = None, self._missing()
         total = len(set(self.keys)) * self._config.k
         stored = sum(min(len(self._journal.completions[key]), self._config.k) for key in set(self.keys))
@@ -80,11 +80,17 @@ class _Sampling:
                     self._failures[request.key] = f"{request.prompt.source}: {reply.failure}"
 
             while requests := [r for r in missing.values() if self._failed_rounds[r.key] < _MOST_FAILED_ROUNDS]:
-                teacher = teacher or _teacher(self._config, requests)
+                teacher = teacher or _teacher(self._config, requests, stored > 0)
                 self._failed_rounds.update(request.key for request in requests)  # until a reply says otherwise
-                teacher.answer(requests, receive)
+                try:
+                    teacher.answer(requests, receive)
+                except UserError as error:
+                    missing = self._missing()
+                    if not any(pool.completions for pool in self.pools):
+                        raise
+                    return len(missing), [str(error)]  # what there is should still be written
                 missing = self._missing()
-        return [self._failures[key] for key in missing]
+        return len(missing), [self._failures[key] for key in missing]
 
 
 def _log_summary(summary: dict[str, Any]) -> None:
@@ -116,7 +122,7 @@ def sample(config: SampleConfig) -> None:
         sampling = _Sampling(rows, template, matcher, journal, config)
         if n_other := sum(len(journal.completions[key]) for key in journal.completions.keys() - set(sampling.keys)):
             logger.info("%d stored completions are for other prompts or settings; they are kept but not used", n_other)
-        failures = sampling.run()
+        n_short, failures = sampling.run()
         replies = [reply for key in set(sampling.keys) for reply in journal.replies[key]]
         write_examples(config.output, [pool.with_traces for pool in sampling.pools])
 
@@ -131,4 +137,4 @@ def sample(config: SampleConfig) -> None:
     _log_summary(summary)
     logger.info("saved the rows in %s", config.output)
     if failures:
-        raise_problems([f"{len(failures)} rows are short of completions; the same command asks again", *failures])
+        raise_problems([f"{n_short} rows are short of completions; the same command asks again", *failures])

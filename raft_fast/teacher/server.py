@@ -1,6 +1,7 @@
 """A teacher behind an OpenAI-compatible server. The client does the retries, and waits as `Retry-After` asks."""
 
 import asyncio
+import copy
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,9 @@ def _extra_body(text: str | None) -> dict[str, Any]:
 
 
 class ServerTeacher:
-    def __init__(self, config: SampleConfig) -> None:
+    def __init__(self, config: SampleConfig, has_answered_before: bool) -> None:
+        """`has_answered_before` is about an earlier run: it shows that the model's name is right."""
+        self._is_proven = has_answered_before
         self._config, self._dialect, self._extra_body = config, Dialect(), _extra_body(config.extra_body)
         self._key = os.environ.get(config.api_key_env, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -41,6 +44,7 @@ class ServerTeacher:
             raise UserError("--base-url must look like http://localhost:8000/v1") from None
         self._address = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"  # with no password, for messages
         self._has_answered, self._failing_rows = False, set[str]()
+        self._failed = set[str]()  # in this round
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text  # shorter ones are placeholders
@@ -51,7 +55,8 @@ class ServerTeacher:
     def _parts(self, requests: Sequence[Request]) -> Iterator[Request]:
         for request in requests:
             left = request.count
-            while left and not (left < request.count and request.key in self._failing_rows):
+            self._failed.discard(request.key)
+            while left and request.key not in self._failed:
                 part = replace(request, count=min(left, self._dialect.most_choices))
                 left -= part.count
                 yield part
@@ -81,7 +86,7 @@ class ServerTeacher:
     async def _forbid_vain_retries(self, response: Any) -> None:
         """Some servers answer an unknown model with 500, and OpenAI answers an empty account with 429."""
         is_broke = response.status_code == 429 and b"insufficient_quota" in await response.aread()
-        if is_broke or (response.status_code == 500 and not self._has_answered):
+        if is_broke or (response.status_code == 500 and not self._is_proven):
             response.headers["x-should-retry"] = "false"
 
     async def _check_reachable(self, client: openai.AsyncOpenAI) -> None:
@@ -93,27 +98,32 @@ class ServerTeacher:
             pass  # not every server lists its models
 
     async def _reply_to(self, client: openai.AsyncOpenAI, request: Request) -> Reply:
-        reply = await self._ask(client, request)
+        reply, is_the_rows_fault = await self._ask(client, request)
         if reply.completions:
             if not self._has_answered and len(reply.completions) == 1 < request.count:
                 self._dialect.most_choices = 1  # the server ignores n
-            self._has_answered = True
+            self._has_answered = self._is_proven = True
             self._failing_rows.clear()
+            return reply
+        self._failed.add(request.key)
+        if is_the_rows_fault and self._is_proven:
             return reply
         self._failing_rows.add(request.key)
         if len(self._failing_rows) >= (_ROWS_FAILING_LATER if self._has_answered else _ROWS_FAILING_AT_FIRST):
             count = len(self._failing_rows)
             raise UserError(
                 f"{self._address} failed for {count} rows in turn, last {request.prompt.source}: {reply.failure}"
-                + ("" if self._has_answered else f"\nDoes it serve {self._config.teacher!r}? Its own log may say more.")
+                + ("" if self._is_proven else f"\nDoes it serve {self._config.teacher!r}? Its own log may say more.")
             )
         return reply
 
-    async def _ask(self, client: openai.AsyncOpenAI, request: Request) -> Reply:
+    async def _ask(self, client: openai.AsyncOpenAI, request: Request) -> tuple[Reply, bool]:
+        """Also says whether the server refused this row in particular, as it may for its length or content."""
         config = self._config
         messages = await asyncio.to_thread(messages_of, request.prompt, config.max_image_tokens)
+        dialect, has_given_way = copy.copy(self._dialect), False
         while True:
-            fields = self._dialect.fields(request.count, config.max_tokens)
+            fields = dialect.fields(request.count, config.max_tokens)
             try:
                 response = await client.chat.completions.with_raw_response.create(
                     model=config.teacher,
@@ -122,22 +132,25 @@ class ServerTeacher:
                     top_p=config.top_p,
                     extra_body=fields | self._extra_body,
                 )
-                return read_reply(self._without_key(response.text))
             except openai.APIConnectionError as error:
-                return Reply(failure=self._without_key(f"{error} Tried {config.retries + 1} times."))
+                return Reply(failure=self._without_key(f"{error} Tried {config.retries + 1} times.")), False
             except openai.APIStatusError as error:
-                complaint = " ".join(self._without_key(error.response.text).split())
-                if not (error.status_code in (400, 422) and self._dialect.give_way(fields, complaint)):
-                    self._stop_if_hopeless(error.status_code, complaint)
-                    return Reply(failure=f"HTTP {error.status_code}: {complaint[:300]}")
+                status, complaint = error.status_code, " ".join(self._without_key(error.response.text).split())
+                if not (has_given_way := status in (400, 422) and dialect.give_way(fields, complaint)):
+                    self._stop_if_hopeless(status, complaint)
+                    return Reply(failure=f"HTTP {status}: {complaint[:300]}"), status in (400, 403, 413, 422)
+            else:
+                if has_given_way:  # only now, since an error may name a field merely by quoting the request
+                    self._dialect = dialect
+                return read_reply(self._without_key(response.text)), False
 
     def _stop_if_hopeless(self, status: int, complaint: str) -> None:
         config = self._config
         if status == 401:  # its text may quote part of the key
             problem = "was refused" if self._key else "is needed, and the variable is not set"
             raise UserError(f"{self._address}: the API key, from the variable that --api-key-env names, {problem}")
-        names_the_model = status in (400, 422) and config.teacher in complaint and not self._has_answered
-        if status in (402, 403, 404, 405) or names_the_model or "insufficient_quota" in complaint:
+        is_suspect = not self._is_proven and (status == 403 or (status in (400, 422) and config.teacher in complaint))
+        if status in (402, 404, 405) or is_suspect or "insufficient_quota" in complaint:
             raise UserError(
                 f"{self._address} refused the model {config.teacher!r} with HTTP {status}: {complaint[:300]}\n"
                 "Check --teacher, --base-url (it usually ends in /v1) and the key's account."

@@ -33,6 +33,7 @@ def check_settings(config: TrainConfig) -> None:
         "without": config.objective == "raft",
         "reward": config.objective == "raft",
         "simpo_gamma": config.objective == "simpo",
+        "sft_average": objective.imitates is not None and not objective.averages_tokens,
         "negatives": objective.prefers is not None,
         "unpaired": objective.imitates == "answer",
         "swap_pairs": objective.prefers is not None or objective.imitates == "positive",

@@ -49,7 +49,18 @@ class RunFolder:
         if results and not overwrite:
             raise UserError(f"{self.path} already holds a run; choose another --output, or pass --overwrite")
 
+    def _is_evaluation_of_this_run(self, metrics: Path) -> bool:
+        try:
+            return Path(json.loads(metrics.read_bytes())["settings"]["adapter"]).is_relative_to(self.path.resolve())
+        except (ValueError, KeyError, TypeError):
+            return False
+
     def start(self, config: TrainConfig) -> None:
+        """Replaces an earlier run, with its evaluations here, which a report would take for the new one's."""
+        if self._results():
+            for metrics in filter(self._is_evaluation_of_this_run, list(self.path.glob("*/metrics.json"))):
+                metrics.with_name("predictions.jsonl").unlink(missing_ok=True)
+                metrics.unlink()
         for path in self._results():
             if path.is_dir():
                 shutil.rmtree(path)

@@ -84,6 +84,47 @@ def test_answers_are_compared_whole(label, prediction, verdict):
     assert is_right(prediction, Example("", "", label)) is verdict
 
 
+@pytest.mark.parametrize(
+    ("label", "reply", "verdict"),
+    [
+        ("18", r"The final answer is \(\boxed{18}\).", True),
+        ("18", r"So the answer is $\boxed{\$18}$.", True),
+        ("18", r"<answer>\boxed{\text{18}}</answer>", True),
+        ("18", "The final answer is $18$. I hope it is correct.", True),
+        ("18", "<answer>Answer: 18</answer>", True),
+        ("18", "<think>It goes between <answer> and </answer>.</think> The answer is 18.", True),
+        ("18", "The answer is 18.5. I am sure.", False),
+        ("18", "<answer>17 dollars</answer>", False),
+        ("18", "<answer>18 dollars</answer>", None),
+        ("18", "<answer>eighteen</answer>", None),
+        ("2", "<answer>Two</answer>", True),
+        ("no", "<answer>No, it would not.</answer>", True),
+        ("Paris", "<answer>Paris, Texas</answer>", False),
+        ("Yellow Warbler", "The answer is a Yellow Warbler. It has streaks.", True),
+        ("Yellow Warbler", "<answer>This bird is a Yellow Warbler</answer>", None),
+        ("Brewer Blackbird", "<answer>Brewer's Blackbird</answer>", True),
+        ("St. Bernard", "<answer>St. Bernard</answer>", True),
+        ("Sooty Tern", "Sorry, I cannot tell what the answer is from this image.", None),
+    ],
+)
+def test_a_reply_that_may_be_right_is_never_called_wrong(label, reply, verdict):
+    answer = split_answer(reply)[1]
+    assert (answer and is_right(answer, Example("", "", label))) is verdict
+
+
+@pytest.mark.parametrize(
+    ("prediction", "verdict"),
+    [
+        ("D - food court", True),
+        ("D. food court\n\nExplanation: malls.", True),
+        ("A. chicago\nB. street", None),
+        ("A mall", None),
+    ],
+)
+def test_a_choice_with_more_words(prediction, verdict):
+    assert is_right(prediction, Example("", "", "food court", PLACES)) is verdict
+
+
 def test_the_users_own_matcher(tmp_path):
     (tmp_path / "mine.py").write_text("def within(prediction, answer):\n    return answer in prediction")
     assert load_matcher(f"{tmp_path}/mine.py:within")("Yellow Warbler", Example("", "", "Warbler")) is True

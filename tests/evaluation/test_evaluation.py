@@ -17,6 +17,7 @@ def test_batched_figures_are_those_of_the_stock_model_row_by_row(
 ):
     images = [["a.png", "c.png"], [], ["b.png"], ["a.png"], []] if family in tiny.VISION_FAMILIES else [[]] * 5
     rows, (model, adapter) = tiny.rows(images), tiny_model(family)
+    rows[0]["answer"] = "red"  # "a food court" is no alternative to "food court"
     plain = PlainRaft(model, adapter, tiny.write_rows(tmp_path, rows))
     replies = [plain.generate(row, row["question"] + INSTRUCTION * reasoning, 8) for row in rows]
     (tmp_path / "judge.py").write_text(

@@ -109,6 +109,12 @@ LAYOUTS = {
         {"train/007/a.JPG": None, "train/007/._a.JPG": "junk", "train/007/notes.txt": "", "val/NA/deep/b.png": None},
         ["007", "NA"],
     ),
+    "folder in an archive": (
+        "image-folder",
+        "",
+        dict.fromkeys(["pets/Training/cat/a.png", "pets/test/unlabelled.png", "pets/eval/dog/b.png"]),
+        ["cat", "dog"],
+    ),
     "commonsenseqa": (
         "commonsenseqa",
         "",

@@ -7,6 +7,7 @@ from raft_fast.cli import run_command
 from raft_fast.config import EvalConfig, TrainConfig
 from raft_fast.evaluation.metrics import summarise
 from raft_fast.recipes import portable_settings
+from raft_fast.reporting.names import with_names
 from raft_fast.reporting.plots import plots
 from raft_fast.reporting.results import find_results
 from raft_fast.training.run_folder import RunFolder
@@ -20,7 +21,7 @@ def metrics(n_right):
 
 @pytest.fixture
 def add_run(tmp_path):
-    def add(n_right, task="birds", evaluated=True, data="traces", **settings):
+    def add(n_right, task="birds", evaluated=True, data="traces", asked=(), **settings):
         output = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
         recipe = TrainConfig(data=tmp_path / task / f"{data}.jsonl", output=output, steps=2, **settings)
         (folder := RunFolder(output)).start(recipe)
@@ -28,7 +29,13 @@ def add_run(tmp_path):
             folder.append_metrics({"step": step, "loss": n_right / step, "rda": None})
             folder.add_validation({"step": step} | metrics(n_right), [])
         if evaluated:
-            asked = EvalConfig(data=tmp_path / task / "test.jsonl", output=output, adapter=folder.adapter)
+            asked = EvalConfig(
+                data=tmp_path / task / "test.jsonl",
+                output=output,
+                adapter=folder.adapter,
+                model=recipe.model,
+                **dict(asked),
+            )
             origin = {"format_version": 1, "settings": portable_settings(asked), "training": portable_settings(recipe)}
             (output / "metrics.json").write_text(json.dumps(metrics(n_right) | origin))
 
@@ -40,32 +47,44 @@ def report(tmp_path):
     return (tmp_path / "report/report.md").read_text()
 
 
-def test_seeds_are_averaged_and_nothing_else_is(add_run, tmp_path):
+def accuracy_rows(tmp_path):
+    table = report(tmp_path).split("## ")[1].strip().splitlines()[4:]
+    return [
+        [cell.strip().partition(" (")[0] if index else cell.strip() for index, cell in enumerate(row.split("|")[1:-1])]
+        for row in table
+    ]
+
+
+def test_seeds_are_averaged_and_so_are_data_sets(add_run, tmp_path):
     for seed, n_right in enumerate((6, 7, 8)):
         add_run(n_right, seed=seed, micro_batch_tokens=seed + 1)
     add_run(9, "dogs")
     add_run(5, objective="sft")
-    add_run(1, objective="dpo", adapter="earlier", lr=0.1)
-    add_run(2, objective="dpo", adapter="earlier", lr=0.2, seed=1)
-    add_run(3, objective="cot", data="small-teacher", label="CoT")
-    add_run(4, objective="cot", data="large-teacher", label="CoT")
-    table = report(tmp_path).split("## ")[1].splitlines()
-    assert table[2] == "| Method | birds | dogs | Average |"
-    assert [" ".join(line.split()[:-4]).partition(".0 (")[0] for line in table[4:-1]] == [
-        "| SFT | 50",
-        "| CoT, direct \\[small-teacher\\] | 30",
-        "| CoT, direct \\[large-teacher\\] | 40",
-        "| DPO (2-stage), lr 0.1 | 10",
-        "| DPO (2-stage), lr 0.2 | 20",
-        "| RAFT | 70.0 ± 10",
-    ]
-    assert table[-2] == "| RAFT | 70.0 ± 10.0 (n=3) | 90.0 (59.6 to 98.2) | 80.0 |"
+    assert accuracy_rows(tmp_path) == [["SFT", "50.0", "", ""], ["RAFT", "70.0 ± 10.0", "90.0", "80.0"]]
+    assert "| RAFT | 70.0 ± 10.0 (n=3) | 90.0 (59.6 to 98.2) | 80.0 |" in report(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("other", "names"),
+    [
+        ({"lr": 0.1}, ["RAFT, lr 0.0001", "RAFT, lr 0.1"]),
+        ({"data": "other-teacher"}, ["RAFT, data traces", "RAFT, data other-teacher"]),
+        ({"adapter": "earlier"}, ["RAFT", "RAFT (2-stage)"]),
+        ({"asked": {"max_new_tokens": 1}}, ["RAFT", "RAFT, evaluation max new tokens 1"]),
+        ({"task": "dogs", "model": "small"}, ["RAFT, model Qwen/Qwen2.5-VL-7B-Instruct", "RAFT, model small"]),
+        ({"seed": 0}, ["RAFT \\[0\\]", "RAFT \\[1\\]"]),
+    ],
+)
+def test_nothing_else_is_averaged(add_run, tmp_path, other, names):
+    add_run(2)
+    add_run(8, **{"seed": 1} | other)
+    assert [row[0] for row in accuracy_rows(tmp_path)] == names
 
 
 def test_the_plots_show_the_mean_over_seeds(add_run, tmp_path):
     for n_right, beta, seed in ((2, 0.1, 0), (4, 0.1, 1), (9, 0.001, 0)):
         add_run(n_right, beta=beta, seed=seed)
-    figures = dict(plots(*find_results([tmp_path / "runs"])))
+    figures = dict(plots(*map(with_names, find_results([tmp_path / "runs"]))))
     assert figures.keys() == {"loss", "accuracy", "rda", "margin", "beta", "output_length"}
     assert [line.get_xydata().tolist() for line in figures["loss"].axes[0].lines] == [
         [[1, 3], [2, 1.5]],

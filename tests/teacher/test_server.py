@@ -95,6 +95,7 @@ def test_images_choices_and_the_system_prompt_reach_the_teacher_and_the_output(s
 def test_only_finished_parsed_and_reasoned_completions_are_traces(server, settings, capsys):
     choices = [
         choice("<answer>4</answer>", reasoning_content="Two and two."),
+        choice([{"type": "thinking", "thinking": [{"text": "Six?"}]}, {"type": "text", "text": "<answer>6</answer>"}]),
         choice(None, reasoning="So the answer is 5"),
         choice("Hm \ud83d. <answer>5</answer> No: <answer>4.0</answer>"),
         choice("Surely <answer>4</answer>", "length"),
@@ -104,19 +105,19 @@ def test_only_finished_parsed_and_reasoned_completions_are_traces(server, settin
         choice("<think> </think><answer>5</answer>"),
     ]
     server.behaviour = lambda body, number: {"choices": choices}
-    assert sample(settings | {"k": 8}) == 0
+    assert sample(settings | {"k": 9}) == 0
     row = read_examples(settings["output"])[0]
     assert row.positives == (
         "<think>\nTwo and two.\n</think>\n<answer>4</answer>",
         "Hm ?. <answer>5</answer> No: <answer>4.0</answer>",
     )
-    assert row.negatives == ("<think>\nSo the answer is 5\n</think>",)
+    assert row.negatives == ("<think>\nSix?\n</think>\n<answer>6</answer>", "<think>\nSo the answer is 5\n</think>")
     counts = {name: count // 5 for name, count in summary(settings)["completions"].items() if count}
     assert counts == {
-        "total": 8,
+        "total": 9,
         "right_without_reasoning": 1,
         "right": 2,
-        "wrong": 1,
+        "wrong": 2,
         "wrong_without_reasoning": 1,
         "cut_off": 1,
         "refused": 1,
@@ -124,7 +125,7 @@ def test_only_finished_parsed_and_reasoned_completions_are_traces(server, settin
     }
 
     server.behaviour = willing
-    assert sample(settings | {"k": 8, "max_tokens": 2000}) == 0
+    assert sample(settings | {"k": 9, "max_tokens": 2000}) == 0
     assert (len(server.requests), summary(settings)["completions"]["cut_off"]) == (10, 0)
 
 
@@ -220,11 +221,25 @@ def test_a_server_that_is_not_there(settings, capsys):
     assert "cannot reach http://127.0.0.1" in error and "secret" not in error
 
 
-def test_a_row_that_keeps_failing_is_named_and_the_others_are_saved(server, settings, capsys):
-    server.behaviour = lambda body, number: refusal(400, "Too long") if "Sum 3" in str(body) else willing(body, number)
-    assert sample(settings) == 1
-    assert "rows.jsonl:4: HTTP 400" in capsys.readouterr().err
-    assert pool_sizes(settings) == [6, 6, 6, 0, 6]
+@pytest.mark.parametrize("status", [400, 403])
+def test_rows_that_keep_failing_are_named_and_change_nothing_for_the_others(server, settings, capsys, status):
+    """The error quotes the request, and so names every field."""
+    tiny.write_rows(settings["data"].parent, [{"question": f"Row {i}" + "!" * (i % 2), "answer": 4} for i in range(50)])
+    server.behaviour = lambda body, number: (
+        refusal(status, f"Too long: {body}") if "!" in str(body) else willing(body, number)
+    )
+    for k in (2, 4):
+        assert sample(settings | {"k": k}) == 1
+        assert f"rows.jsonl:4: HTTP {status}" in capsys.readouterr().err
+        assert pool_sizes(settings) == [k, 0] * 25
+    assert {(body["top_k"], body["n"]) for body in server.requests if "!" not in str(body)} == {(-1, 2)}
+
+
+def test_when_the_server_breaks_what_there_is_is_written(server, settings, capsys):
+    server.behaviour = lambda body, number: refusal(404, "Gone") if number > 2 else willing(body, number)
+    assert sample(settings | {"concurrency": 1}) == 1
+    assert "3 rows are short" in capsys.readouterr().err
+    assert pool_sizes(settings) == [6, 6, 0, 0, 0]
 
 
 def test_after_a_kill_only_what_is_missing_is_asked_for(server, settings, capsys):

@@ -127,14 +127,18 @@ def test_a_setting_without_effect_is_refused(settings, train_here, change, messa
         train_here(**settings | change)
 
 
-def test_a_run_is_replaced_only_when_asked(settings, train_here):
+def test_a_run_is_replaced_only_when_asked(settings, train_here, evaluate_here):
     train_here(**settings)
+    folder = settings["output"]
+    evaluate_here("--no-generate", adapter=folder / "adapter", data=settings["data"], output=folder / "test")
+    evaluate_here("--no-generate", model=settings["model"], data=settings["data"], output=folder / "zero-shot")
     with pytest.raises(UserError, match="already holds a run"):
         train_here(**settings)
     with pytest.raises(UserError, match="holds the adapter that this run starts from"):
         train_here(**settings, overwrite=True, adapter=settings["output"] / "adapter")
     train_here(**settings | {"steps": 1, "overwrite": True})
     assert len(read_metrics(settings)) == 1
+    assert [path.parent.name for path in folder.glob("*/metrics.json")] == ["zero-shot"]
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
