@@ -14,7 +14,7 @@ from raft_fast.reporting.results import Result
 # Always part of a method's name, unless they have their default or the method has a label.
 _VARIANTS = "without", "swap_pairs", "negatives", "instruction"
 # These follow from the data set, so they set a method apart only within one.
-_BY_DATA = {"steps", "data", "evaluation_max_new_tokens", "evaluation_matcher"}
+_BY_DATA = {"steps", "data", "max_image_tokens", "evaluation_max_new_tokens", "evaluation_matcher"}
 
 
 def _grouped(results: Sequence[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:

@@ -24,10 +24,16 @@ _CURVES = {
 _MOST_PANELS_ACROSS = 4
 
 
-def _panels(titles: Sequence[str], x_label: str, y_label: str, height: float = 3.4) -> tuple[Figure, dict[str, Any]]:
+def _wrapped(name: str) -> str:
+    return textwrap.fill(name, 32, break_long_words=False, break_on_hyphens=False)
+
+
+def _panels(
+    titles: Sequence[str], x_label: str, y_label: str, height: float = 3.4, width: float = 4
+) -> tuple[Figure, dict[str, Any]]:
     across = min(len(titles), _MOST_PANELS_ACROSS)
     down = -(-len(titles) // across)
-    figure = Figure(figsize=(4 * across + 3, height * down), layout="constrained")
+    figure = Figure(figsize=(width * across + 3, height * down), layout="constrained")
     panels = {title: figure.add_subplot(down, across, index) for index, title in enumerate(titles, 1)}
     for title, axes in panels.items():
         axes.set(title=title, xlabel=x_label, ylabel=y_label)
@@ -50,11 +56,14 @@ def _curves(runs: Sequence[Result], section: str, metric: str, title: str, facto
         steps, index = sorted(by_step), methods.index(method)
         colour, marker = colormaps["tab10"](index % 10), "o" if section == "validation" else ""
         low, mean, high = ([reduce(by_step[step]) for step in steps] for reduce in (min, np.mean, max))
-        style = {"color": colour, "marker": marker, "markersize": 3, "linestyle": ["-", "--", ":"][index // 10 % 3]}
+        style = {"color": colour, "marker": marker, "markersize": 3, "linestyle": ["-", "--", ":"][index % 3]}
         [lines[method]] = panels[data].plot(steps, mean, **style)
         panels[data].fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
         panels[data].xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.legend(list(lines.values()), [textwrap.fill(name, 30) for name in lines], loc="outside right upper")
+    figure.set_figheight(
+        max(figure.get_figheight(), 0.24 * sum(_wrapped(name).count("\n") + 1 for name in lines) + 0.3)
+    )
+    figure.legend(list(lines.values()), [_wrapped(name) for name in lines], loc="outside right upper")
     return figure
 
 
@@ -82,13 +91,14 @@ def _beta_sweep(evaluations: Sequence[Result]) -> Figure | None:
 def _output_length(evaluations: Sequence[Result]) -> Figure | None:
     if not (found := cells(evaluations, "output_tokens")):
         return None
-    height = 1.4 + 0.35 * len({method for method, _ in found})
-    figure, panels = _panels(sorted({data for _, data in found}), "Output tokens an answer", "", height)
+    methods = {method for method, _ in found}
+    height = 1.2 + len(methods) * (0.1 + 0.18 * max(_wrapped(method).count("\n") + 1 for method in methods))
+    figure, panels = _panels(sorted({data for _, data in found}), "Output tokens an answer", "", height, width=6)
     for data, axes in panels.items():
         means = {
             method: mean_and_spread(seeds, "output_tokens")[0] for (method, d), seeds in found.items() if d == data
         }
-        axes.bar_label(axes.barh(list(means), list(means.values())), fmt="%.1f", padding=2)
+        axes.bar_label(axes.barh(list(map(_wrapped, means)), list(means.values())), fmt="%.1f", padding=2)
         axes.margins(x=0.15)
         axes.invert_yaxis()
     return figure
