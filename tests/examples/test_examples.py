@@ -1,4 +1,6 @@
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,14 @@ from tests.examples.reference import (
 from tests.launching import launch
 
 pytestmark = pytest.mark.parametrize("head", HEADS)
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """accelerate takes an earlier test's LOCAL_RANK for a launcher, and then sets variables that mislead later ones."""
+    with mock.patch.dict(os.environ):
+        os.environ.pop("LOCAL_RANK", None)
+        yield
 
 
 def test_the_plain_loop(head):
