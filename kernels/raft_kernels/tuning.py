@@ -35,7 +35,7 @@ def candidates(card: Card, dtype: torch.dtype) -> Sequence[Blocks]:
         return [Blocks(64, 64, 16, 8, 2)]
     if card.major == 9:
         # Two of the last kind share a multiprocessor, where one multiplies while the other exponentiates.
-        return [Blocks(128, 256, 64, 8, 3), Blocks(128, 256, 64, 8, 4), Blocks(128, 128, 64, 4, 3)]
+        return [Blocks(128, 256, 64, 8, 3), Blocks(128, 256, 64, 8, 4), Blocks(64, 256, 32, 4, 5)]
     if card.major == 10:
         return [Blocks(128, 256, 64, 8, 4), Blocks(128, 256, 64, 8, 3), Blocks(128, 128, 64, 8, 3)]
     # These fit the 99 kB of shared memory on consumer cards.
