@@ -112,10 +112,10 @@ def load_stock_model(family: Family, dtype: torch.dtype, **options: Any) -> Any:
 def load_model(family: Family, config: ModelConfig, dtype: torch.dtype) -> Any:
     """The stock model inside a `PeftModel`, in which only the adapter trains. To evaluate, it may have no adapter."""
     model = load_stock_model(family, dtype, attn_implementation="sdpa")
-    if not isinstance(config, TrainConfig):
-        return _saved_adapter(model, config.adapter) if config.adapter else model
-    if config.activation_checkpointing:
+    if isinstance(config, TrainConfig) and config.activation_checkpointing:
         # transformers renamed this method after 5.17.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
         enable({"use_reentrant": False})
-    return _saved_adapter(model, config.adapter) if config.adapter else _new_adapter(model, config)
+    if config.adapter:
+        return _saved_adapter(model, config.adapter)
+    return _new_adapter(model, config) if isinstance(config, TrainConfig) else model

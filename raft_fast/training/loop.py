@@ -47,10 +47,10 @@ def train_steps(
         engine.model.train()
         figures, done = [], 0
         for batch, logprobs in engine.forward_each(batches):
-            own = slice(done, done := done + len(batch.cu_seqlens) - 1)
-            loss, batch_figures = batch_loss(
-                logprobs, batch.cu_seqlens, None if reference_sums is None else reference_sums[own]
-            )
+            n_sequences = len(batch.cu_seqlens) - 1
+            own_sums = None if reference_sums is None else reference_sums[done : done + n_sequences]
+            done += n_sequences
+            loss, batch_figures = batch_loss(logprobs, batch.cu_seqlens, own_sums)
             engine.backward(loss)
             figures.append(batch_figures)
         totals = ranks.sum(torch.stack(figures).sum(0))
