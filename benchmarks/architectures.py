@@ -25,10 +25,9 @@ from raft_fast.engine.shared_check import error_line
 from raft_fast.engine.start import start_on_loaded
 from raft_fast.errors import UserError
 from raft_fast.files import write_whole
-from raft_fast.model.generate import Decoding
 from raft_fast.model.load import adapt
 from raft_fast.objectives import Scores, batch_loss
-from raft_fast.training.transformers_trainer import RAFTCollator
+from raft_fast.trainer.trainer import RAFTCollator
 from reference import tiny
 from reference.loss import relative_error
 from reference.shrinking import shrunken_model
@@ -80,7 +79,7 @@ def _compare(plain: Any, data: Path) -> Outcome:
     except Exception as error:
         return "trains, but its own generation fails", error_line(error)
     with engine.model.patches.applied():
-        decoding = Decoding(_NEW_TOKENS, collator.encoder.stop_token)
+        decoding = collator.encoder.decoding(_NEW_TOKENS)
         generated = engine.generate([collator.encoder.prompt(row) for row in rows], decoding, len(rows))
     if replies != [each.text for each in generated]:
         return "differs", f"in its replies. {fallbacks}"

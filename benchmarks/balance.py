@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.step_workloads import SIZES
+from raft_fast.batch.balance import assign_to_ranks, size_of
+from raft_fast.batch.sampling import global_batch
+from raft_fast.batch.task import Task
+from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
+from raft_fast.batch.tree import pack
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
-from raft_fast.data.sampling import global_batch
-from raft_fast.distributed.memory_plan import MOST_TOKENS
+from raft_fast.engine.memory.plan import MOST_TOKENS
 from raft_fast.families import load_family
-from raft_fast.packing.balance import assign_to_ranks, size_of
-from raft_fast.packing.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.packing.tree import pack
 
 _CASES = (8, 32), (8, 256), (64, 256), (64, 512)  # ranks, and examples in a step
 
@@ -48,7 +49,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args()
     defaults = TrainConfig()
-    encoder = SequenceEncoder(load_family(options.model, defaults.max_image_tokens), defaults.instruction)
+    encoder = SequenceEncoder(load_family(options.model, defaults.max_image_tokens), Task.of(defaults))
     examples = [example for example in read_examples(options.data) if example.has_pair]
 
     print("| Ranks | Examples a step | Idle, round robin | Idle, whole weights | Idle, sharded weights | Bound |")

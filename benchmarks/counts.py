@@ -24,15 +24,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AttentionInterface
 
 from benchmarks.step_workloads import SHAPES, SIZES, Workload, save_family, workload
+from raft_fast.batch.tree import PackedBatch, pack
 from raft_fast.config import Sharing
-from raft_fast.distributed.footprint import Footprint
-from raft_fast.distributed.memory_plan import MOST_TOKENS
-from raft_fast.engine.planning import Hardware, Planner
+from raft_fast.engine.memory.footprint import Footprint
+from raft_fast.engine.memory.plan import MOST_TOKENS
+from raft_fast.engine.memory.planner import Hardware, Planner
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
 from raft_fast.model.load import adapt, random_model
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.quantization import layers_to_quantize
-from raft_fast.packing.tree import PackedBatch, pack
 from raft_kernels.tiling import DEFAULT_SCRATCH_BYTES
 
 Pass = tuple[Any, Callable[[], Tensor], int]  # the model, its forward pass, and the tokens that it runs

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from benchmarks.measuring import machine
 from benchmarks.step_workloads import SHAPES, save_family, workload
-from raft_fast.distributed.memory_plan import MOST_TOKENS
+from raft_fast.batch.loader import Loader
+from raft_fast.batch.task import Task
+from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.engine.memory.plan import MOST_TOKENS
 from raft_fast.families import load_family
-from raft_fast.packing.loader import Loader
-from raft_fast.packing.tokenize import SequenceEncoder
 
 _CASES = (1, 32), (8, 32), (8, 256), (64, 256), (64, 2048)  # ranks, and examples in a step
 
@@ -42,9 +43,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         family = save_family("tiny", Path(folder))
         work = workload(family, None, SHAPES["cub"], max(size for _, size in _CASES), Path(folder))
-        encoder = SequenceEncoder(
-            load_family(options.model, 1280) if options.model else family, work.config.instruction
-        )
+        encoder = SequenceEncoder(load_family(options.model, 1280) if options.model else family, Task.of(work.config))
         cached, times = {image for example in work.examples for image in example.images}, []
         for n_ranks, size in _CASES:
             config = work.config.model_copy(update={"batch_size": size})

@@ -22,7 +22,7 @@ from benchmarks.step_ours import OurStep
 from benchmarks.step_results import OURS, Entry, write_results
 from benchmarks.step_rivals import FITS, Fit, Step
 from benchmarks.step_workloads import SHAPES, SIZES, Workload, save_family, workload
-from raft_fast.distributed.ranks import Ranks, join_ranks
+from raft_fast.engine.ranks import Ranks, join_ranks
 from raft_fast.model.load import random_model
 
 ON_GPU = DEVICE.type == "cuda"

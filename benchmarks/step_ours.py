@@ -11,10 +11,10 @@ from peft.tuners import lora
 
 from benchmarks.measuring import DEVICE, DTYPE, seconds
 from benchmarks.step_workloads import Workload
-from raft_fast.distributed.ranks import Ranks
+from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.start import start
 from raft_fast.model.quantization import quantize_like_loaded
-from raft_fast.training.trainer import train_steps
+from raft_fast.training.loop import train_steps
 
 _PROFILED_KERNELS = 40
 

@@ -15,13 +15,13 @@ from benchmarks.measuring import DEVICE, DTYPE
 from benchmarks.step_workloads import Workload
 from benchmarks.trl_datasets import datasets_for_trl
 from raft_fast import RAFTTrainer
-from raft_fast.data.images import load_image
+from raft_fast.batch.tokenize import TokenSequence
+from raft_fast.batch.tree import pack
+from raft_fast.images import load_image
 from raft_fast.model.attention import tree_attention
 from raft_fast.model.fast_path import FAST_PATHS, register_tower_attention
 from raft_fast.model.layers import use_liger
 from raft_fast.model.load import adapt
-from raft_fast.packing.tokenize import TokenSequence
-from raft_fast.packing.tree import pack
 from raft_fast.patches import Patches
 from raft_kernels.backends import why_no_triton
 

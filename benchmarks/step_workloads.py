@@ -12,15 +12,16 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from raft_fast.batch.example import Example
+from raft_fast.batch.sampling import draw_traces
+from raft_fast.batch.task import Task
+from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
+from raft_fast.batch.tree import packed_length
 from raft_fast.config import TrainConfig
-from raft_fast.data.example import Example
-from raft_fast.data.images import inspect_image
-from raft_fast.data.sampling import draw_traces
 from raft_fast.families import load_family
 from raft_fast.families.base import VisionFamily
 from raft_fast.families.other import OtherVisionFamily
-from raft_fast.packing.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.packing.tree import packed_length
+from raft_fast.images import inspect_image
 
 
 class Shape(NamedTuple):
@@ -106,7 +107,7 @@ class Workload:
         """The same model and rows, run as those of an architecture that we don't know."""
         family = OtherVisionFamily(self.family.name, self.family.config, self.config.max_image_tokens)
         family.why_not_packed = "for this benchmark"
-        return replace(self, family=family, encoder=SequenceEncoder(family, self.config.instruction))
+        return replace(self, family=family, encoder=SequenceEncoder(family, Task.of(self.config)))
 
     def useful_flops(self, kinds: slice) -> int:
         """Of the linear layers, forward and backward, for those of y, z+ and z-, if no token were run twice."""
@@ -153,6 +154,6 @@ def workload(family: VisionFamily, stock: Any, shape: Shape, n_examples: int, fo
         warmup_ratio=0,
         output=folder,
     )
-    encoder = SequenceEncoder(family, config.instruction)
+    encoder = SequenceEncoder(family, Task.of(config))
     groups = [encoder.drawn(draw_traces(example, 0)) for example in examples]
     return Workload(family, stock and stock.requires_grad_(False), config, encoder, examples, groups)

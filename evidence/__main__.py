@@ -12,7 +12,7 @@ from evidence.commands import Commands
 from evidence.parity import Parity
 from evidence.recording import Experiment, record
 from evidence.rounding import Rounding
-from raft_fast.distributed.ranks import join_ranks
+from raft_fast.engine.ranks import join_ranks
 from raft_fast.errors import UserError
 
 Name = Literal["commonsenseqa", "gsm8k", "grocery", "parity", "rounding"]

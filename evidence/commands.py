@@ -12,9 +12,9 @@ from raft_fast.commands.compare import read_comparison, run_comparison
 from raft_fast.commands.eval import evaluate, read_eval_inputs
 from raft_fast.commands.prepare import prepare
 from raft_fast.commands.sample import sample
-from raft_fast.distributed.ranks import Ranks
-from raft_fast.training.inputs import read_inputs
-from raft_fast.training.trainer import train
+from raft_fast.commands.train import train
+from raft_fast.engine.ranks import Ranks
+from raft_fast.inputs import read_inputs
 
 _EXECUTION = {"micro_batch_tokens": 1024, "precision": "float32"}
 

@@ -7,7 +7,7 @@ from raft_fast.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from raft_fast.api import evaluate, sample, train
-    from raft_fast.training.transformers_trainer import RAFTCollator, RAFTTrainer
+    from raft_fast.trainer.trainer import RAFTCollator, RAFTTrainer
 
 __all__ = ["RAFTCollator", "RAFTTrainer", "Stopped", "UserError", "evaluate", "sample", "train"]
 
@@ -15,7 +15,7 @@ __all__ = ["RAFTCollator", "RAFTTrainer", "Stopped", "UserError", "evaluate", "s
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "training.transformers_trainer" if name.startswith("RAFT") else "api"
+    module = "trainer.trainer" if name.startswith("RAFT") else "api"
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
 

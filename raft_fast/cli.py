@@ -12,7 +12,7 @@ from typing import Any
 
 import tyro
 
-from raft_fast.distributed import launcher
+from raft_fast.engine import launcher
 from raft_fast.errors import Stopped, UserError
 
 # Each is a module of `commands`, imported only when asked for, to keep --help quick. It has a class `NameConfig` and a
@@ -86,7 +86,7 @@ def run_command(name: str, arguments: Sequence[str], program: str | None = None)
     try:
         with redirect_stderr(complaint) if launcher.local_ranks() > 1 else nullcontext():
             config = parse(name, arguments, program)
-        (_module(name).get(name) or _module(name)["run"])(config)
+        (_module(name).get("run") or _module(name)[name])(config)
         sys.stdout.flush()
     except SystemExit:
         if complaint.getvalue():

@@ -16,7 +16,7 @@ from raft_fast.objectives import OBJECTIVES
 AttentionBackend = Literal["auto", "flash_attn_3", "flash_attn_4", "flash_attn", "torch_varlen", "sdpa"]
 Sharing = Literal["all", "pair", "none"]
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
-Quantize = Literal["none", "nf4"]
+Quantize = Literal["none", "nf4", "fp8"]
 _Fraction = Annotated[float, Field(ge=0, lt=1)]
 if TYPE_CHECKING:
     ObjectiveName = str
@@ -107,7 +107,8 @@ class ModelConfig(Settings):
     """Of the frozen model; auto is bfloat16 on a GPU that has it, float16 on others, and float32 on a CPU.
     The adapter is always float32."""
     quantize: Quantize = "none"
-    """Hold the language model's frozen layers in 4 bits. Needs bitsandbytes."""
+    """Hold the language model's frozen layers in 4 bits, which saves memory and needs bitsandbytes; or multiply them
+    in FP8, which is faster on Hopper, Ada and Blackwell."""
 
 
 class GenerationConfig(Settings):
@@ -117,8 +118,8 @@ class GenerationConfig(Settings):
     """When evaluating, generate answers. Without that there is no accuracy, only the figures from likelihoods."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply to generate. By default 32 tokens more than the longest answer, or 1024 with reasoning."""
-    generation_batch_size: PositiveInt = 32
-    """Replies that a rank generates at once."""
+    generation_batch_size: PositiveInt | None = None
+    """Replies that a rank generates at once. By default as many as fit in free memory."""
     matcher: str | None = None
     """FILE.py:function, your own function(prediction, answer) -> bool to judge generated answers."""
 
@@ -127,7 +128,8 @@ class Execution(Settings):
     """How the work is carried out. Up to rounding, none of this changes a result."""
 
     micro_batch_tokens: PositiveInt | None = None
-    """The most packed tokens that a rank runs at once. By default as many as fit, up to 8192 (2048 on a CPU)."""
+    """The most packed tokens that a rank runs at once. By default as many as fit, up to 8192 for a 7B model
+    and more for a smaller one (2048 on a CPU)."""
     image_cache_mb: NonNegativeInt | None = None
     """Host memory, for each rank, that keeps encoded images. By default, its share of a quarter of the machine's."""
     attention: AttentionBackend = "auto"
@@ -262,21 +264,9 @@ class TuningConfig(Settings):
     """Names of the linear layers to adapt, such as q_proj; none given means all of them."""
 
 
-class EvalConfig(Execution, GenerationConfig, DataConfig, ModelConfig):
-    """Evaluate a model, alone or with an adapter.
+class InferenceConfig(Execution, ModelConfig):
+    """What an engine needs to score and generate."""
 
-    An adapter brings its model. It, or a fully tuned model, brings the instruction, the image size, --quantize and
-    --reasoning.
-    """
-
-    data: DataPaths
-    """The rows: files, folders of image classes or Hub names."""
-    output: Path
-    """The folder for metrics.json and predictions.jsonl."""
-    overwrite: bool = False
-    """Replace an evaluation that is already in that folder."""
-    reasoning: bool = False
-    """Ask with the instruction, and take the answer from the end of the reasoning."""
     shard: bool = False
     """Shard the model over the ranks with ZeRO-3, if it is too large for one. Generation is then slower."""
 

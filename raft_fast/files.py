@@ -17,6 +17,19 @@ from raft_fast.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
+_FILE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|xls[xmb]?|ods|gz|bz2|xz|zip)(:|$)", re.IGNORECASE)
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "raft-fast"
+
+
+def is_hub_name(path: Path) -> bool:
+    """Whether it is OWNER/NAME[/SUBSET][:SPLIT], and does not look like a mistyped path."""
+    name = path.as_posix()
+    return bool(_HUB_NAME.fullmatch(name)) and not _FILE_NAME.search(name) and not Path(path.parts[0]).exists()
+
 
 def checksum(path: Path) -> str:
     with path.open("rb") as file:

@@ -10,9 +10,8 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
 from raft_fast.config import ModelConfig, ObjectiveConfig, Settings, TrainConfig
-from raft_fast.data.formats import is_hub_name
 from raft_fast.errors import UserError, closest
-from raft_fast.files import write_whole
+from raft_fast.files import is_hub_name, write_whole
 from raft_fast.objectives import OBJECTIVES
 
 Config = TypeVar("Config", bound=Settings)

@@ -71,7 +71,7 @@ def real_inputs():
 
 @pytest.fixture(scope="session")
 def ranks():
-    from raft_fast.distributed.ranks import join_ranks
+    from raft_fast.engine.ranks import join_ranks
 
     with join_ranks() as joined:
         yield joined
@@ -80,9 +80,9 @@ def ranks():
 @pytest.fixture(scope="session")
 def train_here(ranks):
     """Trains in the test's own process, as the only rank."""
+    from raft_fast.commands.train import train
     from raft_fast.config import TrainConfig
-    from raft_fast.training.inputs import read_inputs
-    from raft_fast.training.trainer import train
+    from raft_fast.inputs import read_inputs
 
     def run(**settings):
         config = TrainConfig(**settings)

@@ -8,7 +8,7 @@ import pytest
 
 from raft_fast import cli
 from raft_fast.recipes import write_recipe
-from raft_fast.training.inputs import check_settings
+from raft_fast.settings import check_settings
 from tests.launching import ROOT
 
 VL, TEXT = "Qwen/Qwen2.5-VL-7B-Instruct", "Qwen/Qwen2.5-7B-Instruct"

@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import tyro
 from pydantic import PositiveInt
 
+from raft_fast.batch.example import Example
+from raft_fast.batch.sampling import global_batch
 from raft_fast.config import DataConfig, DataPaths, TrainConfig
-from raft_fast.data.example import Example, canonical_row
+from raft_fast.data.canonical import canonical_row
 from raft_fast.data.reading import TRAINING, VALIDATION, describe_overlap, read_rows, report_bad_rows
-from raft_fast.data.sampling import global_batch
 from raft_fast.data.traces import states_the_answer
-from raft_fast.training.inputs import ModelFit
+from raft_fast.inputs import ModelFit
 
 if TYPE_CHECKING:
+    from raft_fast.batch.tokenize import TokenSequence
     from raft_fast.families.base import Family
-    from raft_fast.packing.tokenize import TokenSequence
 
 logger = logging.getLogger(__name__)
 
@@ -131,7 +132,7 @@ def _report_tokens(rows: Sequence[Example], fit: ModelFit, config: TrainConfig) 
     """Measures the batches that training would begin with, up to an epoch, each packed whole."""
     import numpy as np
 
-    from raft_fast.packing.tree import pack
+    from raft_fast.batch.tree import pack
 
     lengths: dict[str, list[int]] = {name: [] for name in ("prompt", *_SEQUENCES, "longest sequence")}
     n_run = {"all": 0, "none": 0}

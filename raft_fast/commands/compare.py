@@ -24,19 +24,20 @@ from raft_fast.commands.comparison.settings import (
 )
 from raft_fast.commands.eval import evaluate, read_eval_inputs
 from raft_fast.config import TrainConfig
-from raft_fast.data.answers import load_matcher
-from raft_fast.distributed.launcher import ending_with_other_ranks, is_first_rank
+from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.files import exclusive_lock
+from raft_fast.inputs import ModelFit, read_inputs
+from raft_fast.judge import load_matcher
 from raft_fast.recipes import check_adapter, read_recipe, settings_as_trained, with_given_length
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.results import find_results, read_lines
 from raft_fast.reporting.verdict import UNTRAINED, Outcome, compare_outcomes, opening_page
 from raft_fast.reporting.writing import write_report
-from raft_fast.training.inputs import ModelFit, check_settings, read_inputs
+from raft_fast.settings import check_settings
 from raft_fast.training.run_folder import fingerprint
 
 if TYPE_CHECKING:
-    from raft_fast.distributed.ranks import Ranks
+    from raft_fast.engine.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def _jobs(config: CompareConfig, rows: Rows) -> list[_Job]:
 
 
 def _do(job: _Job, config: CompareConfig, ranks: "Ranks", show_progress: bool) -> None:
-    from raft_fast.training.trainer import train
+    from raft_fast.commands.train import train
 
     if job.run and job.trains:
         train(job.run, read_inputs(job.run), ranks, show_progress)
@@ -167,7 +168,7 @@ def run_comparison(config: CompareConfig, rows: Rows, ranks: "Ranks", show_progr
 def run(config: CompareConfig) -> dict[str, Any]:
     """Compares, and returns the `results` of comparison.json."""
     rows = read_comparison(config)  # before torch is imported, so that an error in the data does not wait for it
-    from raft_fast.distributed.ranks import join_ranks
+    from raft_fast.engine.ranks import join_ranks
 
     with join_ranks() as ranks, ending_with_other_ranks():
         return run_comparison(config, rows, ranks, show_progress=is_first_rank())

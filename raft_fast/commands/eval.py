@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import tyro
 
 from raft_fast import recipes
-from raft_fast.config import EvalConfig
-from raft_fast.data.answers import load_matcher
 from raft_fast.data.reading import TEST, read_examples
-from raft_fast.distributed.launcher import is_first_rank
+from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
 from raft_fast.evaluation.metrics import describe, summarise
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.files import check_writable, write_json_lines, write_whole
+from raft_fast.inputs import Inputs, ModelFit
+from raft_fast.judge import load_matcher
 from raft_fast.reporting.classes import describe_by_class
 from raft_fast.reporting.pictures import is_our_picture, png
-from raft_fast.training.inputs import Inputs, ModelFit
 from raft_fast.training.ownership import evaluation_settings
 from raft_fast.training.run_folder import fingerprint
 
 if TYPE_CHECKING:
-    from raft_fast.distributed.ranks import Ranks
+    from raft_fast.engine.ranks import Ranks
+    from raft_fast.engine.resident import ResidentModel
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,12 @@ def read_eval_inputs(config: EvalConfig) -> Inputs:
 
 
 def evaluate(
-    config: EvalConfig, inputs: Inputs, ranks: "Ranks", show_progress: bool = False, likelihoods: bool = True
+    config: EvalConfig,
+    inputs: Inputs,
+    ranks: "Ranks",
+    show_progress: bool = False,
+    likelihoods: bool = True,
+    resident: "ResidentModel | None" = None,
 ) -> dict[str, Any]:
     """Writes the evaluation, and returns the content of its metrics.json on every rank."""
     from tqdm import tqdm
@@ -71,7 +77,7 @@ def evaluate(
     from raft_fast.engine.start import start
     from raft_fast.evaluation.predictions import Predictor
 
-    engine = start(config, inputs.encoder, inputs.held_out, ranks, kept={})
+    engine = start(config, inputs.encoder, inputs.held_out, ranks, kept={}, resident=resident)
     predict = Predictor(engine, inputs.encoder, inputs.held_out, config, inputs.matcher, config.reasoning, likelihoods)
     with tqdm(total=len(inputs.held_out), desc="evaluating", unit="row", disable=not show_progress) as progress:
         predictions, seconds = predict(progress.update)
@@ -112,7 +118,7 @@ def _write_confusion(path: Path, classes: dict[str, Any] | None) -> None:
 def run(config: EvalConfig) -> dict[str, Any]:
     """Evaluates, and returns the content of metrics.json."""
     inputs = read_eval_inputs(config)
-    from raft_fast.distributed.ranks import join_ranks
+    from raft_fast.engine.ranks import join_ranks
 
     with join_ranks() as ranks:
         return evaluate(config, inputs, ranks, show_progress=is_first_rank())

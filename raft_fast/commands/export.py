@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from raft_fast.config import ModelConfig, Settings
+from raft_fast.data.formats import read_text
 from raft_fast.errors import UserError
 from raft_fast.files import appearing_whole, check_writable
 from raft_fast.recipes import check_adapter, settings_as_trained
@@ -65,10 +66,10 @@ def export(config: ExportConfig) -> None:
 
     import torch
 
+    from raft_fast.batch.tokenize import ChatFormat
     from raft_fast.families import load_family
     from raft_fast.model.generate import plain_generation_config
     from raft_fast.model.load import adapt, load_stock_model
-    from raft_fast.packing.tokenize import ChatFormat
 
     max_image_tokens = settings.get("max_image_tokens", ModelConfig().max_image_tokens)
     family = load_family(settings["model"], max_image_tokens, config.trust_remote_code, config.adapter)
@@ -80,7 +81,7 @@ def export(config: ExportConfig) -> None:
             settings["quantize"],
         )
     if config.chat_template:
-        family.use_chat_template(config.chat_template)
+        family.use_chat_template(read_text(config.chat_template))
     chat = ChatFormat(family.tokenizer, family.processor, needs_template=not family.why_not_packed)
     dtype = getattr(torch, config.precision)
     adapted = adapt(load_stock_model(family, torch.float32), config.adapter)

@@ -10,19 +10,20 @@ from pydantic import PositiveInt
 from tyro.conf import Suppress
 
 from raft_fast import recipes
+from raft_fast.batch.example import MOST_CHOICES, Example
 from raft_fast.commands.eval import parse_as_trained
-from raft_fast.config import AnswerFormat, DataPaths, EvalConfig
-from raft_fast.data.example import MOST_CHOICES, Example
+from raft_fast.config import AnswerFormat, DataPaths
 from raft_fast.data.reading import TEST, read_rows, report_bad_rows
 from raft_fast.data.unlabelled import Task, task_of
-from raft_fast.distributed.launcher import is_first_rank
+from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.files import check_writable, write_json_lines
-from raft_fast.training.inputs import ModelFit
+from raft_fast.inputs import ModelFit
 
 if TYPE_CHECKING:
-    from raft_fast.distributed.ranks import Ranks
-    from raft_fast.packing.tokenize import SequenceEncoder
+    from raft_fast.batch.tokenize import SequenceEncoder
+    from raft_fast.engine.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +142,7 @@ def predict_rows(
 
 def run(config: PredictConfig) -> list[dict[str, Any]]:
     rows, encoder = read_questions(config)
-    from raft_fast.distributed.ranks import join_ranks
+    from raft_fast.engine.ranks import join_ranks
 
     with join_ranks() as ranks:
         return predict_rows(config, rows, encoder, ranks, show_progress=is_first_rank())

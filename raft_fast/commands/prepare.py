@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from raft_fast.batch.example import Example
 from raft_fast.config import AnswerFormat, DataConfig, Encoding, Settings
+from raft_fast.data.canonical import portable_row
 from raft_fast.data.classes import describe_classes, lost_classes, spare_rows, stratified
-from raft_fast.data.example import Example, portable_row
 from raft_fast.data.published import DATASETS
 from raft_fast.data.reading import BadRow, ReadResult, RowReader, report_bad_rows
 from raft_fast.errors import UserError

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
+from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, DataPaths
-from raft_fast.data.answers import load_matcher
 from raft_fast.data.classes import describe_classes, lost_classes
-from raft_fast.data.example import Example
 from raft_fast.data.reading import RowCheck, read_examples
 from raft_fast.errors import UserError, raise_problems
+from raft_fast.judge import load_matcher
 from raft_fast.teacher.filling import hinted_pools, summarise_filling, with_filled_traces
 from raft_fast.teacher.journal import FORMAT_VERSION, open_journal
 from raft_fast.teacher.output import SampleOutput
@@ -29,7 +29,7 @@ from raft_fast.teacher.prompts import (
 from raft_fast.teacher.sampling import Pool, Sampler, summarise
 
 if TYPE_CHECKING:
-    from raft_fast.packing.tokenize import SequenceEncoder
+    from raft_fast.batch.tokenize import SequenceEncoder
 
 
 logger = logging.getLogger(__name__)

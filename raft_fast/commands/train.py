@@ -3,16 +3,21 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import tyro
 
 from raft_fast.commands import demo
 from raft_fast.config import TrainConfig
-from raft_fast.distributed.launcher import ending_with_other_ranks, is_first_rank
+from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.errors import UserError
+from raft_fast.inputs import Inputs, read_inputs
 from raft_fast.recipes import read_recipe, settings_as_trained, with_given_length
-from raft_fast.training.inputs import read_inputs
 from raft_fast.training.result import TrainResult
+
+if TYPE_CHECKING:
+    from raft_fast.engine.ranks import Ranks
+    from raft_fast.engine.resident import ResidentModel
 
 
 def parse(arguments: Sequence[str], program: str) -> TrainConfig:
@@ -43,9 +48,22 @@ def _dry_run(config: TrainConfig) -> TrainResult:
     with tempfile.TemporaryDirectory() as folder:  # for the example's pictures
         elsewhere = config.model_copy(update={"output": Path(folder)})
         inputs = read_inputs(demo.with_demo_data(elsewhere) if config.data is None else config)
-        from raft_fast.engine.planning import dry_run
+        from raft_fast.engine.memory.planner import dry_run
 
         return TrainResult(config.output, plan=dry_run(config, inputs.encoder, [*inputs.training, *inputs.held_out]))
+
+
+def train(
+    config: TrainConfig,
+    inputs: Inputs,
+    ranks: "Ranks",
+    show_progress: bool = False,
+    resident: "ResidentModel | None" = None,
+) -> TrainResult:
+    """Trains on rows that are already read, on ranks that have already joined."""
+    from raft_fast.training import loop
+
+    return loop.train(config, inputs, ranks, show_progress, resident)
 
 
 def run(config: TrainConfig, show_progress: bool = True) -> TrainResult:
@@ -54,8 +72,7 @@ def run(config: TrainConfig, show_progress: bool = True) -> TrainResult:
         return _dry_run(config)
     config = demo.with_demo_data(config) if config.data is None else config
     inputs = read_inputs(config)  # before torch is imported, so that an error in the data does not wait for it
-    from raft_fast.distributed.ranks import join_ranks, release_memory
-    from raft_fast.training.trainer import train
+    from raft_fast.engine.ranks import join_ranks, release_memory
 
     with join_ranks() as ranks, ending_with_other_ranks():
         result = train(config, inputs, ranks, show_progress and is_first_rank())

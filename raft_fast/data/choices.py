@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from string import ascii_lowercase
 from typing import Any, NamedTuple
 
-from raft_fast.data.example import MOST_CHOICES, Example
+from raft_fast.batch.example import MOST_CHOICES, Example
 from raft_fast.data.records import Cell, as_list, as_text, as_texts, is_blank
 from raft_fast.errors import UserError
 

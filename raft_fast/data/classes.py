@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from raft_fast.data.answers import normalise
-from raft_fast.data.answers.choices import choice_meant
-from raft_fast.data.example import Example
+from raft_fast.batch.example import Example
+from raft_fast.judge import normalise
+from raft_fast.judge.choices import choice_meant
 
 _MOST_SEEN_ONCE = 0.05  # of the rows. Open answers have many more that stand alone.
 _MOST_NAMED = 10

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raft_fast.data.example import CANONICAL
+from raft_fast.data.canonical import CANONICAL
 from raft_fast.data.records import Fields, Label, field_name
 from raft_fast.errors import UserError, closest
 

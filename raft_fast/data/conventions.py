@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from raft_fast.data.answers import normalise
+from raft_fast.batch.example import Example
 from raft_fast.data.choices import FORMS, Question, answer_form, chosen, unprefixed
-from raft_fast.data.example import Example
 from raft_fast.data.layouts import Draft
 from raft_fast.data.traces import Notes, is_long, stated_answer, states_the_answer, with_generations, with_solution
 from raft_fast.errors import UserError
+from raft_fast.judge import normalise
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from raft_fast.data.example import IMAGE_PLACE, Turn
+from raft_fast.batch.example import IMAGE_PLACE, Turn
 from raft_fast.data.records import Cell, as_list, as_text, is_blank
 from raft_fast.errors import UserError
 

@@ -28,8 +28,6 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _MOST_CHAOS = 0.7  # charset-normalizer's score of a guess. Chinese that is read as Windows-1252 has more.
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _WRAPPERS = "data", "rows", "records", "items", "examples", "questions", "annotations"
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
-_FILE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|xls[xmb]?|ods|gz|bz2|xz|zip)(:|$)", re.IGNORECASE)
 _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
@@ -190,9 +188,3 @@ def json_records(path: Path, options: FileOptions) -> Iterator[Record]:
         else:
             lines = enumerate(lines_of(file), 1)
             yield from (_line_record(f"{path}:{number}", path, line) for number, line in lines if line.strip())
-
-
-def is_hub_name(path: Path) -> bool:
-    """Whether it is OWNER/NAME[/SUBSET][:SPLIT], and does not look like a mistyped path."""
-    name = path.as_posix()
-    return bool(_HUB_NAME.fullmatch(name)) and not _FILE_NAME.search(name) and not Path(path.parts[0]).exists()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Any
 
+from raft_fast.batch.example import MOST_CHOICES, Example
 from raft_fast.data.choices import Choices, choices_of
 from raft_fast.data.columns import CONVERSATIONS, LABELS, MARKS, UNSUPPORTED, ColumnRoles, roots, value_at
 from raft_fast.data.conversations import (
@@ -21,7 +22,6 @@ from raft_fast.data.conversations import (
     turns_in,
     up_to_last_learned,
 )
-from raft_fast.data.example import MOST_CHOICES, Example
 from raft_fast.data.records import Cell, Fields, Label, as_list, as_text, as_texts, is_blank, parse_cell
 from raft_fast.data.traces import Generation, Notes, stated_answer
 from raft_fast.errors import UserError

@@ -10,19 +10,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig
 from raft_fast.data.choices import with_plain_answers
 from raft_fast.data.columns import Columns
 from raft_fast.data.conventions import finish, finish_without_answers
-from raft_fast.data.example import Example
 from raft_fast.data.formats import FileOptions
-from raft_fast.data.images import ImageFile, ImageFinder, downloaded, inspect_image
+from raft_fast.data.images import ImageFinder, downloaded
 from raft_fast.data.layouts import Draft, draft_of
 from raft_fast.data.records import Record, check_size
 from raft_fast.data.reshaping import reshaped
 from raft_fast.data.sources import loose_images, open_split
 from raft_fast.data.traces import Notes
 from raft_fast.errors import CannotGoOn, UserError
+from raft_fast.images import ImageFile, inspect_image
 
 logger = logging.getLogger(__name__)
 

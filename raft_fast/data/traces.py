@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from raft_fast.data.answers import holds_reasoning, judge
-from raft_fast.data.answers.finding import find_statement, split_thought
-from raft_fast.data.example import Example
+from raft_fast.batch.example import Example
+from raft_fast.judge import holds_reasoning, judge
+from raft_fast.judge.finding import find_statement, split_thought
 
 _LONGEST_LABEL = 4  # words; a longer answer may be a solution
 # The end of an answer's sentence, which the stops in "B. fern", "St. Paul" and "U.S." are not.

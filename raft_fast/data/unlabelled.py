@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig
-from raft_fast.data.example import Example
 from raft_fast.data.reading import TRAINING, ParsedRow, RowReader
 from raft_fast.data.sources import open_split
 

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from raft_fast.batch.balance import micro_batches, prefix_order, size_of
+from raft_fast.batch.loader import prefetch
+from raft_fast.batch.tokenize import Decoding, TokenSequence
+from raft_fast.batch.tree import IDLE, PackedBatch, load_pixels, pack
 from raft_fast.config import Sharing
-from raft_fast.data.images import ImageFile
-from raft_fast.distributed.loss_scale import LossScale
-from raft_fast.distributed.memory_plan import MemoryPlan, explaining_out_of_memory
-from raft_fast.distributed.ranks import Ranks
-from raft_fast.distributed.zero import MOMENTS, FlatAdapter, ZeroModel
-from raft_fast.model.generate import Decoding, Generated, images_of
+from raft_fast.engine.loss_scale import LossScale
+from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory
+from raft_fast.engine.ranks import Ranks
+from raft_fast.engine.zero import MOMENTS, FlatAdapter, ZeroModel
+from raft_fast.images import ImageFile
+from raft_fast.model.generate import Generated, images_of
 from raft_fast.model.scoring import ScoringModel
-from raft_fast.packing.balance import micro_batches, prefix_order, size_of
-from raft_fast.packing.loader import prefetch
-from raft_fast.packing.tokenize import TokenSequence
-from raft_fast.packing.tree import IDLE, PackedBatch, load_pixels, pack
 from raft_kernels.sequences_torch import sequence_sums
 
 logger = logging.getLogger(__name__)
@@ -44,7 +44,6 @@ class Engine:
     ranks: Ranks
     dtype: torch.dtype  # of the frozen weights
     sharing: Sharing
-    memory_advice: str  # the flags to try if memory runs out
 
     @cached_property
     def loss_scale(self) -> LossScale:
@@ -90,22 +89,27 @@ class Engine:
         sizes = [size_of(group, self.sharing) for group in groups]
         parts = micro_batches(sizes, prefix_order(sizes), self.plan.micro_batch_tokens)
         batches = [pack([sequence for member in part for sequence in groups[member]], self.sharing) for part in parts]
-        with explaining_out_of_memory(self.memory_advice):
+        with explaining_out_of_memory(self.plan.advice):
             sums = [sequence_sums(logprobs, batch.cu_seqlens) for batch, logprobs in self.forward_each(batches)]
         values = (value for each in sums for value in each.tolist())
         scores = {member: [next(values) for _ in groups[member]] for part in parts for member in part}
         return [scores[member] for member in range(len(groups))]
 
-    def generate(self, prompts: Sequence[TokenSequence], decoding: Decoding, size: int) -> list[Generated]:
+    def rows_at_once(self, size: int | None) -> int:
+        """Returns how many prompts to hand to one call of `generate`, the same number on every rank."""
+        return 4 * (size or 32)
+
+    def generate(self, prompts: Sequence[TokenSequence], decoding: Decoding, size: int | None) -> list[Generated]:
         """Returns a reply to each prompt. Prompts of like length go together, in batches of that size."""
         self.model.eval()
+        size = size or 32
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].tokens))
         replies: dict[int, Generated] = {}
         for start in range(0, self._most(len(prompts)), size):
             indices = order[start : start + size]
             batch = [prompts[index] for index in indices] or [IDLE]
             run_tower = self._runs_vision_tower(images_of(batch))
-            with explaining_out_of_memory(f"a lower --generation-batch-size; {self.memory_advice}"):
+            with explaining_out_of_memory(f"a lower --generation-batch-size; {self.plan.advice}"):
                 generated = self.model.generate(batch, decoding, run_tower, self.plan.is_sharded)
             replies.update(zip(indices, generated, strict=False))
         return [replies[index] for index in range(len(prompts))]

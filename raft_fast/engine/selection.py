@@ -17,13 +17,12 @@ from pathlib import Path
 import torch
 
 from raft_fast.config import Execution, TrainingExecution
-from raft_fast.data.images import cache_folder
-from raft_fast.distributed.ranks import Ranks
+from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.self_check import Trial, refusal
 from raft_fast.engine.shared_check import error_line
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family
-from raft_fast.files import write_whole
+from raft_fast.files import cache_root, write_whole
 from raft_fast.model.fast_path import FAST_PATHS, Kernels
 
 logger = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ def _cache_file(device: torch.device, *workload: object) -> Path:
     packages = {f"{each.name} {each.version}".replace("_", "-") for each in importlib.metadata.distributions()}
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     key = json.dumps([card, sorted(each for each in packages if each.startswith(_PACKAGES)), *workload], default=str)
-    return cache_folder().parent / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    return cache_root() / "kernels" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def _read_cache(path: Path) -> dict[str, str]:

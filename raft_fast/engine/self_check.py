@@ -17,9 +17,11 @@ import torch
 from peft import PeftConfig
 from torch import Tensor
 
+from raft_fast.batch.example import Example
+from raft_fast.batch.sampling import draw_traces
+from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
+from raft_fast.batch.tree import PackedBatch, load_pixels, pack, packed_length
 from raft_fast.config import ModelConfig, Quantize, Sharing, TuningConfig
-from raft_fast.data.example import Example
-from raft_fast.data.sampling import draw_traces
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.shared_check import TOLERANCES
 from raft_fast.errors import UserError, loading
@@ -29,8 +31,6 @@ from raft_fast.model.load import adapt, random_model, resolve_precision
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.quantization import dequantized, is_quantized, quantize_like_loaded
 from raft_fast.objectives import Scores
-from raft_fast.packing.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.packing.tree import PackedBatch, load_pixels, pack, packed_length
 
 logger = logging.getLogger(__name__)
 

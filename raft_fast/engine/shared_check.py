@@ -10,15 +10,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from raft_fast.batch.example import Example
+from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
+from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import Sharing
-from raft_fast.data.example import Example
 from raft_fast.errors import UserError
 from raft_fast.families.base import VisionFamily
 from raft_fast.model.fast_path import Kernels
 from raft_fast.model.shared_rows import SharedRowsModel
 from raft_fast.model.vision import can_place_features
-from raft_fast.packing.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.packing.tree import PackedBatch, load_pixels, pack
 
 logger = logging.getLogger(__name__)
 

@@ -9,25 +9,25 @@ from typing import Any
 
 import torch
 
-from raft_fast.config import EvalConfig, Execution, TrainConfig, TrainingExecution
-from raft_fast.data.example import Example
-from raft_fast.distributed import memory_plan
-from raft_fast.distributed.memory_plan import MemoryPlan, host_bytes
-from raft_fast.distributed.ranks import Ranks
-from raft_fast.distributed.zero import FlatAdapter, ZeroModel, sharded_loading
+from raft_fast.batch.example import Example
+from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.config import Execution, InferenceConfig, TrainConfig, TrainingExecution
 from raft_fast.engine.engine import Engine
-from raft_fast.engine.planning import least, plan_training
+from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory, host_bytes, most_tokens_at_once
+from raft_fast.engine.memory.planner import least, plan_inference, plan_training
+from raft_fast.engine.ranks import Ranks
+from raft_fast.engine.resident import ResidentModel
 from raft_fast.engine.selection import Candidates, choose_kernels, find_candidates
 from raft_fast.engine.self_check import Trial, check_real_weights, warn_of_untrained_stop_token
 from raft_fast.engine.shared_check import SharedCheck
+from raft_fast.engine.zero import FlatAdapter, ZeroModel, sharded_loading
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family
-from raft_fast.model import load, quantization
+from raft_fast.model import load
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.scoring import ScoringModel
 from raft_fast.model.shared_rows import SharedRowsModel
-from raft_fast.packing.tokenize import SequenceEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def _model_class(family: Family) -> type[ScoringModel]:
 
 
 def _kernels(
-    config: TrainConfig | EvalConfig,
+    config: TrainConfig | InferenceConfig,
     encoder: SequenceEncoder,
     rows: Sequence[Example],
     candidates: Candidates,
@@ -89,13 +89,16 @@ def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder,
     """
     family, dtype, ranks = encoder.family, adapted.dtype, _Alone(0, 1, adapted.device)
     config = config.model_copy(update={"precision": str(dtype).removeprefix("torch.")})
-    candidates, most_tokens = find_candidates(config, family, dtype, ranks), memory_plan.MOST_TOKENS[ranks.device.type]
+    candidates, most_tokens = (
+        find_candidates(config, family, dtype, ranks),
+        most_tokens_at_once(family, ranks.device.type),
+    )
     modes = {module: module.training for module in adapted.modules()}
     with torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []):
         kernels = _kernels(config, encoder, rows, candidates, most_tokens, {}, ranks)
         model = _model_class(family)(adapted, family, kernels).eval()
         try:
-            engine = Engine(model, None, MemoryPlan(most_tokens), ranks, dtype, config.sharing, "")
+            engine = Engine(model, None, MemoryPlan(most_tokens), ranks, dtype, config.sharing)
             return _checked(engine, config, encoder, rows, candidates)
         finally:
             model.patches.__exit__()
@@ -104,11 +107,12 @@ def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder,
 
 
 def start(
-    config: TrainConfig | EvalConfig,
+    config: TrainConfig | InferenceConfig,
     encoder: SequenceEncoder,
     rows: Sequence[Example],
     ranks: Ranks,
     kept: Mapping[str, str],
+    resident: ResidentModel | None = None,
 ) -> Engine:
     """Returns an engine that trains, or one that only scores and generates. A resumed run has `kept` its kernels."""
     family, dtype = encoder.family, load.resolve_precision(config.precision, ranks.device)
@@ -117,21 +121,18 @@ def start(
     if isinstance(config, TrainConfig):
         plan = plan_training(config, encoder, rows, dtype, ranks)
     else:
-        most_tokens = config.micro_batch_tokens or memory_plan.MOST_TOKENS[ranks.device.type]
-        plan = MemoryPlan(most_tokens, is_sharded=config.shard, ranks_in_lockstep=config.shard)
+        plan = plan_inference(config, family, ranks)
     trains_all, trains_vision = (training.full_fine_tuning, training.train_vision) if training else (False, False)
-    advice = memory_plan.ways_to_save_memory(plan, training, trains_all, ranks.count)
     execution, candidates = training or TrainingExecution(), find_candidates(config, family, dtype, ranks)
 
-    with memory_plan.explaining_out_of_memory(advice):
+    with explaining_out_of_memory(plan.advice):
         timed_tokens = plan.micro_batch_tokens if training else 0
         kernels = _kernels(config, encoder, rows, candidates, timed_tokens, kept, ranks)  # before the weights load
 
         buffers = load.computed_buffers(family, dtype) if plan.is_sharded else {}
         with sharded_loading(execution, dtype, ranks) if plan.is_sharded else nullcontext():
             placement = {} if plan.is_sharded else {"device_map": {"": ranks.device}}
-            options = quantization.loading_options(config.quantize, family, dtype, plan.is_sharded)
-            stock = load.load_stock_model(family, dtype, **placement, **options)
+            stock = load.load_stock_model(family, dtype, config.quantize, plan.is_sharded, **placement)
         for name, value in buffers.items():
             stock.get_buffer(name).data = value.to(stock.get_buffer(name).device)
         adapted = load.adapt(stock, config.adapter, training, training.seed if training else 0)
@@ -145,9 +146,7 @@ def start(
             zero = ZeroModel(model, execution, training, dtype, ranks, plan.kept_parameters)
         elif training:
             zero = FlatAdapter(model, training, training, ranks)
-        engine = _checked(
-            Engine(model, zero, plan, ranks, dtype, config.sharing, advice), config, encoder, rows, candidates
-        )
+        engine = _checked(Engine(model, zero, plan, ranks, dtype, config.sharing), config, encoder, rows, candidates)
         if training and not trains_all:
             warn_of_untrained_stop_token(engine, encoder.stop_token)
     return engine

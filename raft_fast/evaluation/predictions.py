@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from raft_fast.batch.example import MOST_CHOICES, Example
+from raft_fast.batch.sampling import draw_traces
+from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.config import GenerationConfig
-from raft_fast.data.answers import Judgement, Matcher, judge, normalise, split_answer
 from raft_fast.data.classes import choice_named, class_labels, class_named, label_of
-from raft_fast.data.example import MOST_CHOICES, Example
-from raft_fast.data.sampling import draw_traces
 from raft_fast.engine.engine import Engine
-from raft_fast.model.generate import Decoding
-from raft_fast.packing.tokenize import SequenceEncoder
+from raft_fast.judge import Judgement, Matcher, judge, normalise, split_answer
 
 Prediction = dict[str, Any]
 
@@ -55,7 +54,7 @@ def answer_rows(
     limit = _REASONING_TOKENS if reasoning else _OPEN_ANSWER_TOKENS
     if not reasoning and all(row.choices for row in rows):
         limit = max(map(encoder.length_of, {choice for row in rows for choice in row.choices})) + _SPARE_ANSWER_TOKENS
-    decoding, size = Decoding(config.max_new_tokens or limit, encoder.stop_token), config.generation_batch_size
+    decoding, size = encoder.decoding(config.max_new_tokens or limit), config.generation_batch_size
 
     def answer(rows: Sequence[Example]) -> list[Prediction]:
         replies = engine.generate([encoder.prompt(row, is_trace=reasoning) for row in rows], decoding, size)
@@ -71,7 +70,7 @@ def answer_rows(
             for row, reply in zip(rows, replies, strict=True)
         ]
 
-    return engine.ranks.map(answer, rows, 4 * size, on_progress)
+    return engine.ranks.map(answer, rows, engine.rows_at_once(size), on_progress)
 
 
 class Predictor:
@@ -92,7 +91,7 @@ class Predictor:
         limit = config.max_new_tokens or (
             _REASONING_TOKENS if reasoning else max(map(encoder.length_of, self._all_answers)) + _SPARE_ANSWER_TOKENS
         )
-        self._decoding = Decoding(limit, encoder.stop_token)
+        self._decoding = encoder.decoding(limit)
 
     def __call__(self, on_progress: Callable[[int], object] | None = None) -> tuple[list[Prediction], float | None]:
         """Returns every row's prediction on every rank, and the seconds that the slowest rank spent generating."""
@@ -107,7 +106,7 @@ class Predictor:
             parts = zip(rows, generated, self._score(rows) if self._likelihoods else [{} for _ in rows], strict=True)
             return [{"id": row.id, "answer": row.answer} | reply | scores for row, reply, scores in parts]
 
-        ranks, size = self.engine.ranks, 4 * self._config.generation_batch_size
+        ranks, size = self.engine.ranks, self.engine.rows_at_once(self._config.generation_batch_size)
         predictions = ranks.map(predict, self._rows, size, on_progress)
         return predictions, float(ranks.max([seconds])) if self._config.generate else None
 

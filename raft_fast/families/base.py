@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +18,8 @@ from transformers import (
     AutoTokenizer,
 )
 
-from raft_fast.data.formats import read_text
-from raft_fast.data.images import ImageFile, load_image
 from raft_fast.errors import UserError
+from raft_fast.images import ImageFile, load_image
 from raft_fast.patches import Patches
 from raft_fast.recipes import RECIPE_NAME
 
@@ -49,6 +48,7 @@ class Family:
     model_class: Any = AutoModelForCausalLM
     stock_attention: str | None = "sdpa"  # for generation, and for the passes that the fast path is held to
     norm_offset = 0.0  # what its RMSNorm adds to the weight
+    spells_out_images = True  # `expand_images` writes each of an image's tokens into the prompt's text
     why_not_packed: str | None = None
     takes_left_padding: bool | None = None  # generation finds out, for a model that is not packed
 
@@ -72,7 +72,7 @@ class Family:
         else:
             self.tokenizer = self._load_tokenizer(adapter)
         if adapter and (adapter / "chat_template.jinja").is_file():
-            self.use_chat_template(adapter / "chat_template.jinja")
+            self.use_chat_template((adapter / "chat_template.jinja").read_text(encoding="utf-8-sig"))
 
     def _load_tokenizer(self, adapter: Path | None) -> Any:
         source = str(adapter) if adapter and _has_tokenizer(adapter) else self.name
@@ -82,8 +82,8 @@ class Family:
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"{action} cannot change the quantised weights of {self.name}; give --model the original")
 
-    def use_chat_template(self, path: Path) -> None:
-        (self.processor or self.tokenizer).chat_template = read_text(path)
+    def use_chat_template(self, template: str) -> None:
+        (self.processor or self.tokenizer).chat_template = template
 
     @classmethod
     def obstacle(cls, config: Any) -> str | None:
@@ -110,6 +110,12 @@ class Family:
         if images:
             raise UserError(f"the row has images, but {self.name} is a text model")
         return prompt
+
+    def tokenize_prompt(
+        self, prompt: str, images: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
+    ) -> tuple[list[int], ModelInputs | None]:
+        """Returns the prompt's tokens, and for a model that is not packed, what else it takes with them."""
+        return tokenize(prompt), ModelInputs({}, {}, {}) if self.why_not_packed else None
 
     def image_slots(self, tokens: np.ndarray, images: Sequence[ImageFile]) -> tuple[np.ndarray, ...]:
         """Returns, for each image, the indices of its placeholders in `tokens` [L]."""

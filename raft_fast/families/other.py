@@ -3,7 +3,7 @@
 import copy
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers import BatchFeature
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from raft_fast.data.images import ImageFile
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, ModelInputs, VisionFamily
+from raft_fast.images import ImageFile
 from raft_fast.patches import Patches
 
 logger = logging.getLogger(__name__)
@@ -56,6 +56,7 @@ class OtherVisionFamily(VisionFamily):
     """The processor tokenises each prompt, with blank images of the right sizes, and so places the images itself."""
 
     stock_attention = None
+    spells_out_images = False
 
     def _limit_image_size(self, processor: Any, max_image_tokens: int) -> None:
         if not getattr(processor, "image_token", None) or not hasattr(processor, "image_processor"):
@@ -126,7 +127,9 @@ class OtherVisionFamily(VisionFamily):
     def expand_images(self, prompt: str, images: Sequence[ImageFile]) -> str:
         return prompt
 
-    def process(self, prompt: str, images: Sequence[ImageFile]) -> tuple[list[int], ModelInputs]:
+    def tokenize_prompt(
+        self, prompt: str, images: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
+    ) -> tuple[list[int], ModelInputs]:
         """Returns the prompt's tokens, and what else the model takes with them, short of the pixels."""
         result, of_images = self._with_blanks(prompt, tuple(self._shown((i.width, i.height))[0] for i in images))
         tokens, marks_reply = result.pop("input_ids"), result.pop("labels", None) is not None

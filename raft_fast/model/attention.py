@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
-from raft_fast.packing.tree import PackedBatch
 
 
 class _Package(NamedTuple):

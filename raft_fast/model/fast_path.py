@@ -15,10 +15,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
 from raft_fast.model.attention import tower_attention, tree_attention, why_no_flash_attention
 from raft_fast.model.layers import fuse_lora, use_liger, use_triton
-from raft_fast.packing.tree import PackedBatch
 from raft_fast.patches import Patches
 from raft_kernels.backends import why_no_triton
 

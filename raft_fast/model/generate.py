@@ -12,24 +12,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from raft_fast.data.images import ImageFile
+from raft_fast.batch.padded import padded_inputs
+from raft_fast.batch.tokenize import Decoding, TokenSequence
+from raft_fast.batch.tree import load_pixels
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, VisionFamily
+from raft_fast.images import ImageFile
 from raft_fast.model.vision import ImageFeatures, placing_features, showing_pixels
-from raft_fast.packing.padded import padded_inputs
-from raft_fast.packing.tokenize import TokenSequence
-from raft_fast.packing.tree import load_pixels
 from raft_fast.patches import Patches
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Decoding:
-    max_new_tokens: int
-    stop_token: int  # the end of a turn; the model's own stop tokens count too
-    temperature: float = 0.0  # 0 is greedy
-    top_p: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -122,6 +114,6 @@ def generate(
     generated = []
     for reply in replies:
         end = next((at for at, token in enumerate(reply) if token in settings.eos_token_id), len(reply))
-        text = family.tokenizer.decode(reply[:end], skip_special_tokens=True).strip()
+        text = decoding.read(reply[:end])
         generated.append(Generated(text, min(end + 1, len(reply)), end < len(reply)))
     return generated

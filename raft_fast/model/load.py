@@ -12,10 +12,10 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from raft_fast.config import Precision, TuningConfig
+from raft_fast.config import Precision, Quantize, TuningConfig
 from raft_fast.errors import UserError, loading
 from raft_fast.families.base import Family
-from raft_fast.model.quantization import set_precision
+from raft_fast.model.quantization import loading_options, set_precision
 
 _MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"  # those whose out_proj peft refuses
 _VOCABULARY_WEIGHT = re.compile(r"(embed_tokens|wte|lm_head)(\.base_layer)?\.weight")
@@ -29,7 +29,11 @@ def resolve_precision(precision: Precision, device: torch.device) -> torch.dtype
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def load_stock_model(family: Family, dtype: torch.dtype, **options: Any) -> Any:
+def load_stock_model(
+    family: Family, dtype: torch.dtype, quantize: Quantize = "none", is_sharded: bool = False, **options: Any
+) -> Any:
+    """Returns the family's model with its real weights. `options` are `from_pretrained`'s."""
+    options |= loading_options(quantize, family, dtype, is_sharded)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and ours always change
     torch.backends.cudnn.allow_tf32 = False  # or a float32 tower would convolve with three digits
     with loading(f"the model {family.name}"):

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raft_fast.batch.tokenize import TokenSequence
+from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
 from raft_fast.model.attention import gather_rows
 from raft_fast.model.fast_path import Kernels, switch_on
 from raft_fast.model.scoring import FusedHead, ScoringModel, is_plain_head, logprobs_of
-from raft_fast.packing.tokenize import TokenSequence
-from raft_fast.packing.tree import PackedBatch
 
 _HEAD_PARTS = 8  # a fixed number, since sharded ranks must call the head equally often
 

@@ -6,11 +6,11 @@ from typing import Any
 from peft import PeftModel
 from torch import Tensor, nn
 
+from raft_fast.batch.tokenize import Decoding, TokenSequence
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.fast_path import Kernels
-from raft_fast.model.generate import Decoding, Generated, features_of, generate
+from raft_fast.model.generate import Generated, features_of, generate
 from raft_fast.model.vision import ImageFeatures
-from raft_fast.packing.tokenize import TokenSequence
 from raft_fast.patches import Patches
 from raft_kernels import token_logprobs
 

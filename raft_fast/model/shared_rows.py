@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.pytorch_utils import Conv1D
 
+from raft_fast.batch.padded import TreeRows, padded_inputs, tree_rows
+from raft_fast.batch.tree import IDLE, PackedBatch, pack
 from raft_fast.families.base import Family, ModelInputs
 from raft_fast.model.attention import gather_rows
 from raft_fast.model.fast_path import Kernels, layers_of
 from raft_fast.model.layers import fuse_lora
 from raft_fast.model.scoring import FusedHead, ScoringModel, is_plain_head, logprobs_of
 from raft_fast.model.vision import placing_features, showing_pixels
-from raft_fast.packing.padded import TreeRows, padded_inputs, tree_rows
-from raft_fast.packing.tree import IDLE, PackedBatch, pack
 from raft_fast.patches import Patches
 
 _BLOCK_NAMES = {"mlp", "ffn", "feed_forward", "block_sparse_moe", "moe", "shared_mlp", "experts", "router"}

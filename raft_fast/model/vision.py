@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from raft_fast.data.images import ImageFile, load_image
+from raft_fast.batch.padded import padded_inputs
+from raft_fast.batch.tokenize import TokenSequence
+from raft_fast.batch.tree import Pixels, load_pixels
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.families.other import OtherVisionFamily, decoder_arguments
+from raft_fast.images import ImageFile, load_image
 from raft_fast.model.attention import gather_rows
-from raft_fast.packing.padded import padded_inputs
-from raft_fast.packing.tokenize import TokenSequence
-from raft_fast.packing.tree import Pixels, load_pixels
 
 Features = dict[ImageFile, Tensor]  # [tokens, width] each
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from tqdm import tqdm
 
-from raft_fast.data.example import Example
+from raft_fast.batch.example import Example
 
 logger = logging.getLogger(__name__)
 

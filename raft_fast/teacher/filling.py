@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any, ClassVar
 
-from raft_fast.data.answers import Matcher, judge
+from raft_fast.batch.example import Example
 from raft_fast.data.classes import choice_named, label_of
-from raft_fast.data.example import Example
+from raft_fast.judge import Matcher, judge
 from raft_fast.teacher.prompts import Completion, Templates
 from raft_fast.teacher.sampling import Pool, verdict_of
 

@@ -2,17 +2,18 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from raft_fast.batch.task import Task
+from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.families import load_family
 from raft_fast.families.base import Family, VisionFamily
-from raft_fast.model.generate import Decoding, features_of, generate
+from raft_fast.model.generate import features_of, generate
 from raft_fast.model.load import load_stock_model, resolve_precision
-from raft_fast.model.quantization import loading_options
 from raft_fast.model.vision import ImageFeatures, can_place_features
-from raft_fast.packing.tokenize import SequenceEncoder, TokenSequence
 from raft_fast.teacher.prompts import Completion, LocalSettings, Receive, Reply, Request
 
 _IMAGE_CACHE_BYTES = 2**31
@@ -22,7 +23,7 @@ def teacher_tokens(config: LocalSettings) -> tuple[Family, SequenceEncoder]:
     """Returns the teacher's family and encoder. Loads no weights."""
     try:
         family = load_family(config.teacher, config.max_image_tokens, config.trust_remote_code, flag="--teacher")
-        return family, SequenceEncoder(family, instruction="")
+        return family, SequenceEncoder(family, Task())
     except UserError as error:
         raise CannotGoOn(f"{error}\nFor a model on a server, pass --base-url") from None
 
@@ -32,11 +33,9 @@ class LocalTeacher:
         family, self._encoder = teacher_tokens(config)
         self._config, self._family = config, family
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        placement = {"device_map": "auto"} if device.type == "cuda" else {}
+        placement: dict[str, Any] = {"device_map": "auto"} if device.type == "cuda" else {}
         dtype = resolve_precision(config.precision, device)
-        self._model = load_stock_model(
-            family, dtype, **placement, **loading_options(config.quantize, family, dtype)
-        ).eval()
+        self._model = load_stock_model(family, dtype, config.quantize, **placement).eval()
         self._images = ImageFeatures(family, _IMAGE_CACHE_BYTES) if isinstance(family, VisionFamily) else None
         self._has_seen_an_image = False
 
@@ -51,10 +50,11 @@ class LocalTeacher:
 
     def answer(self, requests: Sequence[Request], receive: Receive) -> None:
         config = self._config
-        decoding = Decoding(config.max_tokens, self._encoder.stop_token, config.temperature, config.top_p)
+        decoding = self._encoder.decoding(config.max_tokens, config.temperature, config.top_p)
         wanted = [(request, request.n_stored + index) for request in requests for index in range(request.count)]
-        for start in range(0, len(wanted), config.batch_size):
-            batch = wanted[start : start + config.batch_size]
+        size = config.batch_size or 32
+        for start in range(0, len(wanted), size):
+            batch = wanted[start : start + size]
             # Seeded by what is being asked, so that a resumed run does not draw its first samples again.
             torch.manual_seed(random.Random(f"{config.seed} {batch[0][0].key} {batch[0][1]}").getrandbits(63))
             prompts = {request: self._encoder.prompt(request.prompt) for request in {request for request, _ in batch}}

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raft_fast.data.example import Example, write_examples
+from raft_fast.batch.example import Example
+from raft_fast.data.canonical import write_examples
 from raft_fast.errors import UserError
 from raft_fast.files import check_writable, checksum, write_whole, writing
 

@@ -10,8 +10,8 @@ from typing import Annotated, Literal, Protocol
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from raft_fast.batch.example import Example
 from raft_fast.config import Precision, Quantize, Settings
-from raft_fast.data.example import Example
 from raft_fast.data.formats import read_text
 from raft_fast.errors import UserError
 
@@ -38,7 +38,7 @@ class TeacherSettings(Settings):
     max_image_tokens: PositiveInt = 1280
     """Larger images are scaled down; for a server, to this many squares of 28 x 28 pixels."""
     quantize: Quantize = "none"
-    """Hold a local teacher's language model in 4 bits."""
+    """Hold a local teacher's language model in 4 bits, or multiply it in FP8."""
 
 
 class ServerSettings(TeacherSettings):
@@ -57,8 +57,8 @@ class ServerSettings(TeacherSettings):
 
 
 class LocalSettings(TeacherSettings):
-    batch_size: PositiveInt = 32
-    """Completions that a local teacher generates at once."""
+    batch_size: PositiveInt | None = None
+    """Completions that a local teacher generates at once. By default as many as fit in free memory."""
     precision: Precision = "auto"
     """Of a local teacher; auto is bfloat16 on a GPU that has it."""
     trust_remote_code: bool = False

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from tqdm import tqdm
 
-from raft_fast.data.answers import Matcher, judge
-from raft_fast.data.example import Example
+from raft_fast.batch.example import Example
 from raft_fast.errors import UserError
+from raft_fast.judge import Matcher, judge
 from raft_fast.teacher.early_warnings import EarlyWarnings
 from raft_fast.teacher.journal import Journal
 from raft_fast.teacher.prompts import Completion, Reply, Request, Teacher

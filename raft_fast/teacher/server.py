@@ -20,9 +20,9 @@ from urllib.parse import urlsplit
 import openai
 from pydantic import BaseModel, ValidationError
 
-from raft_fast.data.example import Example, Turn
-from raft_fast.data.images import ImageFile, load_image
+from raft_fast.batch.example import Example, Turn
 from raft_fast.errors import UserError
+from raft_fast.images import ImageFile, load_image
 from raft_fast.teacher.dialect import Dialect
 from raft_fast.teacher.prompts import Completion, Receive, Reply, Request, ServerSettings
 

@@ -7,12 +7,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
+from raft_fast.batch.example import Example
+from raft_fast.batch.sampling import Draw, global_batch, replies_of
+from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.config import ObjectiveConfig
-from raft_fast.data.example import Example
-from raft_fast.data.sampling import Draw, global_batch, replies_of
 from raft_fast.engine.engine import Engine
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.packing.tokenize import SequenceEncoder
 
 logger = logging.getLogger(__name__)
 

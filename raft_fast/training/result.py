@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raft_fast.engine.planning import Estimate
+    from raft_fast.engine.memory.planner import Estimate
 
 
 @dataclass(frozen=True)

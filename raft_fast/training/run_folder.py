@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from raft_fast import files
+from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, FolderConfig, TrainConfig, TrainingExecution
-from raft_fast.data.example import Example
-from raft_fast.data.images import ImageFile
 from raft_fast.errors import UserError
+from raft_fast.images import ImageFile
 from raft_fast.recipes import portable_settings, write_recipe
 from raft_fast.training.ownership import evaluation_settings, users_files
 

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
+from raft_fast.batch.example import Example
 from raft_fast.cli import parse
 from raft_fast.commands.predict import predict_rows, read_questions
 from raft_fast.config import TrainConfig
-from raft_fast.data.example import Example
 from raft_fast.data.reading import read_examples
 from raft_fast.errors import UserError
 from raft_fast.evaluation.predictions import stated_answer

@@ -9,10 +9,10 @@ import torch
 from raft_fast.commands import train
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
+from raft_fast.inputs import read_inputs
 from raft_fast.model import load
 from raft_fast.recipes import read_recipe, write_recipe
-from raft_fast.training import trainer
-from raft_fast.training.inputs import read_inputs
+from raft_fast.training import loop
 from reference import tiny
 from tests.launching import read_lines
 
@@ -46,8 +46,8 @@ def test_a_flag_for_the_length_overrides_the_recipes_and_two_are_refused(tmp_pat
 def test_a_run_in_epochs_resumes_and_returns_all_its_results(settings, ranks, monkeypatch, capsys):
     config = TrainConfig(**settings, epochs=3, save_every=2, eval_data=settings["data"], generate=False)
     with monkeypatch.context() as patches, pytest.raises(ZeroDivisionError):
-        take_step = trainer.take_step
-        patches.setattr(trainer, "take_step", lambda *given: take_step(*given) if given[1].step < 4 else 1 / 0)
+        take_step = loop.take_step
+        patches.setattr(loop, "take_step", lambda *given: take_step(*given) if given[1].step < 4 else 1 / 0)
         train.run(config)
     assert "encoding: 100%" in (shown := capsys.readouterr().err) and "3/3" in shown
     with pytest.raises(UserError, match="--steps was 5, and is now 6"):

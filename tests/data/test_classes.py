@@ -1,7 +1,7 @@
 import pytest
 
+from raft_fast.batch.example import Example
 from raft_fast.data.classes import class_labels
-from raft_fast.data.example import Example
 
 
 def rows(answers, choices=lambda n: (), question="{}?"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from raft_fast.data.example import write_examples
+from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import read_examples
 from raft_fast.errors import UserError
 

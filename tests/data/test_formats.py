@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from raft_fast.batch.example import Example
 from raft_fast.config import TrainConfig
-from raft_fast.data.example import Example, write_examples
+from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import TEST, VALIDATION, read_examples
 from raft_fast.errors import UserError
 from raft_fast.recipes import portable_settings

@@ -10,8 +10,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 from PIL import Image
 
+from raft_fast.batch.example import Example
 from raft_fast.data import images, records
-from raft_fast.data.example import Example
 from raft_fast.data.reading import read_examples
 from raft_fast.errors import UserError
 

@@ -5,13 +5,14 @@ import torch
 
 from benchmarks.counts import count_nf4
 from benchmarks.step_workloads import SHAPES, save_family, workload
+from raft_fast.batch.task import Task
+from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.commands.train import parse
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
-from raft_fast.distributed.footprint import Footprint
-from raft_fast.engine.planning import Hardware, Planner, dry_run
+from raft_fast.engine.memory.footprint import Footprint
+from raft_fast.engine.memory.planner import Hardware, Planner, dry_run
 from raft_fast.model.load import random_model
-from raft_fast.packing.tokenize import SequenceEncoder
 from reference import tiny
 from tests.model.test_parity import build
 
@@ -70,7 +71,7 @@ def test_the_plan_counts_the_masks_of_long_traces_unless_flash_attention_runs(tm
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(batch)
     config, cpu = TrainConfig(batch_size=1), Hardware("cpu", 1, 1e10, torch.float32)
-    planner = Planner(config, SequenceEncoder(model.family, config.instruction), read_examples(data))
+    planner = Planner(config, SequenceEncoder(model.family, Task.of(config)), read_examples(data))
     assert sum(kept.values()) < 1e9 * planner.estimate(config, cpu).expected_gb < 4 * sum(kept.values())
     old, new = (replace(cpu, kind="cuda", auto_dtype=dtype) for dtype in (torch.float16, torch.bfloat16))
     assert planner.estimate(config, old).expected_gb > 2 * planner.estimate(config, new).expected_gb

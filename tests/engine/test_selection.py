@@ -13,10 +13,10 @@ from raft_fast.engine import selection
 from raft_fast.engine.selection import choose_kernels, find_candidates
 from raft_fast.engine.self_check import Trial
 from raft_fast.errors import UserError
+from raft_fast.inputs import read_inputs
 from raft_fast.model import attention, fast_path
 from raft_fast.model.fast_path import FastPath, Kernels
-from raft_fast.training import trainer
-from raft_fast.training.inputs import read_inputs
+from raft_fast.training import loop
 from raft_kernels import swiglu
 from reference import tiny
 from tests.model.test_attention import MODULES, documented_flash_attn, family_with, use_stand_ins
@@ -165,11 +165,11 @@ def test_a_run_drops_a_wrong_kernel_times_the_others_and_keeps_its_choice_over_a
         stock = model.get_decoder().norm.forward
         patches.set(model.get_decoder().norm, "forward", lambda x: clock.append(1) or stock(x))
 
-    clock, take_step, paths = [], trainer.take_step, fast_path.FAST_PATHS["layers"]
+    clock, take_step, paths = [], loop.take_step, fast_path.FAST_PATHS["layers"]
     monkeypatch.setattr("raft_fast.engine.self_check.time", SimpleNamespace(perf_counter=lambda: len(clock)))
     monkeypatch.setitem(paths, "triton", paths["triton"]._replace(why_unavailable=lambda *_: None))
     monkeypatch.setitem(paths, "liger", FastPath(lambda *_: None, use_slow_layers))
-    monkeypatch.setattr(trainer, "take_step", lambda *given: take_step(*given) if given[1].step == 1 else 1 / 0)
+    monkeypatch.setattr(loop, "take_step", lambda *given: take_step(*given) if given[1].step == 1 else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train_here(**settings, save_every=1)
     assert "layers: dropped triton: its gradients differ" in caplog.text
@@ -177,7 +177,7 @@ def test_a_run_drops_a_wrong_kernel_times_the_others_and_keeps_its_choice_over_a
     assert json.loads((settings["output"] / "unfinished.json").read_text())["kernels"]["layers"] == "stock"
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(settings["output"].with_name("another cache")))
-    monkeypatch.setattr(trainer, "take_step", take_step)
+    monkeypatch.setattr(loop, "take_step", take_step)
     monkeypatch.delattr(Trial, "milliseconds")
     caplog.clear()
     train_here(**settings, save_every=1)

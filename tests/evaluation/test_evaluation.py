@@ -2,7 +2,7 @@ from statistics import fmean
 
 import pytest
 
-from raft_fast.data.example import Example
+from raft_fast.batch.example import Example
 from raft_fast.errors import UserError
 from raft_fast.evaluation.metrics import summarise
 from raft_fast.evaluation.predictions import alternatives

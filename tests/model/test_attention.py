@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from raft_fast.batch.tree import pack
 from raft_fast.model import attention
 from raft_fast.model.attention import gather_rows, tree_attention, why_no_flash_attention
-from raft_fast.packing.tree import pack
 from reference.loss import relative_error
-from tests.packing.test_tree import sequence
+from tests.batch.test_tree import sequence
 
 PROMPT = list(range(140))
 # Segments of 170, 131, 1 and 3 queries, on both sides of FlashAttention's block of 128.

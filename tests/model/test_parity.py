@@ -10,16 +10,17 @@ import pytest
 import torch
 import transformers
 
+from raft_fast.batch.sampling import draw_traces
+from raft_fast.batch.task import Task
+from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.batch.tree import load_pixels, pack
 from raft_fast.config import AttentionBackend, TrainConfig
 from raft_fast.data.reading import read_examples
-from raft_fast.data.sampling import draw_traces
 from raft_fast.families import load_family, packed_families
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
 from raft_fast.model.load import adapt, load_stock_model
 from raft_fast.model.packed import PackedModel
 from raft_fast.objectives import Scores, batch_loss
-from raft_fast.packing.tokenize import SequenceEncoder
-from raft_fast.packing.tree import load_pixels, pack
 from reference import tiny
 from reference.loss import DEVICE, relative_error
 from reference.trainer import PlainRaft, save_random_adapter
@@ -45,7 +46,7 @@ def build(folders, data, dtype=torch.float32, kernels=None, device="cpu", checkp
         adapt(load_stock_model(family, dtype), config.adapter, config), family, kernels or Kernels(), 2**20
     )
     recompute(layers_of(model.stock.get_decoder())[:checkpointed], model.patches)
-    encoder = SequenceEncoder(family, config.instruction)
+    encoder = SequenceEncoder(family, Task.of(config))
     sequences = [sequence for example in examples for sequence in encoder.drawn(draw_traces(example, 0))]
     batch = pack(sequences, config.sharing)
     batch = replace(batch, pixels=model.images and load_pixels(family, batch.images))

@@ -49,7 +49,7 @@ def assert_follows(output, plain):
 
 def loaded(folder, dtype=torch.float32):
     family = load_family(str(folder), 1280)
-    return load_stock_model(family, dtype, **quantization.loading_options("nf4", family, dtype)), family
+    return load_stock_model(family, dtype, "nf4"), family
 
 
 def test_an_adapter_trains_in_4_bits_is_evaluated_so_and_merges_into_the_original(

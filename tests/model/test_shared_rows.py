@@ -6,21 +6,21 @@ import pytest
 import torch
 import transformers as hf
 
+from raft_fast.batch.balance import micro_batches, prefix_order, size_of
+from raft_fast.batch.padded import TreeRows
+from raft_fast.batch.sampling import draw_traces
+from raft_fast.batch.task import Task
+from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.batch.tree import pack
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
-from raft_fast.data.sampling import draw_traces
 from raft_fast.engine.start import start_on_loaded
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
 from raft_fast.model.fast_path import layers_of, recompute
-from raft_fast.model.generate import Decoding
 from raft_fast.model.load import adapt, load_stock_model
 from raft_fast.model.shared_rows import RowSharing
 from raft_fast.objectives import Scores, batch_loss
-from raft_fast.packing.balance import micro_batches, prefix_order, size_of
-from raft_fast.packing.padded import TreeRows
-from raft_fast.packing.tokenize import SequenceEncoder
-from raft_fast.packing.tree import pack
 from raft_fast.patches import Patches
 from reference import tiny, tiny_others
 from reference.loss import relative_error
@@ -43,7 +43,7 @@ class Run:
         self.rows = read_examples(data)
         self.config = TrainConfig(model=str(folders[0]), beta=BETA, batch_size=len(self.rows), **settings)
         family = load_family(self.config.model, self.config.max_image_tokens)
-        self.encoder = SequenceEncoder(family, self.config.instruction)
+        self.encoder = SequenceEncoder(family, Task.of(self.config))
         stock = load_stock_model(family, dtype)
         change(stock)
         self.engine = start_on_loaded(adapt(stock, folders[1], self.config), self.config, self.encoder, self.rows)
@@ -120,7 +120,7 @@ def test_batched_generation_gives_the_stock_replies(tiny_model, tmp_path, family
     folders, data = tiny_model(family), rows_for(family, tmp_path)
     run, plain = Run(folders, data), PlainRaft(*folders, data)
     with run.model.patches.applied():
-        replies = run.engine.generate(list(map(run.encoder.prompt, run.rows)), Decoding(5, run.encoder.stop_token), 4)
+        replies = run.engine.generate(list(map(run.encoder.prompt, run.rows)), run.encoder.decoding(5), 4)
     assert [(each.text, each.n_tokens) for each in replies] == [plain.generate(r, r["question"], 5) for r in plain.rows]
 
 
@@ -134,7 +134,7 @@ def test_a_model_that_reads_its_padding_generates_one_prompt_at_a_time(tiny_mode
     logging.getLogger("raft_fast").propagate = True
     run, plain = Run(folders, data, ignore_the_mask), PlainRaft(*folders, data)
     with run.model.patches.applied():
-        replies = run.engine.generate(list(map(run.encoder.prompt, run.rows)), Decoding(5, run.encoder.stop_token), 4)
+        replies = run.engine.generate(list(map(run.encoder.prompt, run.rows)), run.encoder.decoding(5), 4)
     assert [each.text for each in replies] == [plain.generate(row, row["question"], 5)[0] for row in plain.rows]
     assert "falling back to one prompt at a time" in caplog.text
 

@@ -4,8 +4,9 @@ import json
 import pytest
 
 from raft_fast.cli import run_command
-from raft_fast.config import EvalConfig, TrainConfig
+from raft_fast.config import TrainConfig
 from raft_fast.evaluation.metrics import summarise
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.recipes import portable_settings
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.pictures import png

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
+from raft_fast.batch.example import Example
 from raft_fast.cli import parse, run_command
 from raft_fast.commands.sample import sample
 from raft_fast.config import DataConfig
-from raft_fast.data.example import Example
 from raft_fast.data.reading import read_examples
 from raft_fast.errors import UserError
 from raft_fast.teacher.filling import mentions_hint

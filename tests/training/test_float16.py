@@ -4,11 +4,11 @@ import pytest
 
 from benchmarks.reasoning_term import float16_survival
 from raft_fast.config import TrainConfig
-from raft_fast.distributed import loss_scale
+from raft_fast.engine import loss_scale
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import Stopped, UserError
-from raft_fast.training import trainer
-from raft_fast.training.inputs import read_inputs
+from raft_fast.inputs import read_inputs
+from raft_fast.training import loop
 from reference import tiny
 from reference.trainer import PlainRaft
 from tests.launching import read_lines
@@ -32,7 +32,7 @@ def test_no_step_is_lost_to_an_overflow_and_a_resumed_run_keeps_its_scale(settin
     for key in ("loss", "grad_norm"):
         assert [step[key] for step in ours] == pytest.approx([step[key] for step in plain], rel=0.01)
 
-    broken, take_step, scales = settings | {"output": settings["output"].with_name("broken")}, trainer.take_step, []
+    broken, take_step, scales = settings | {"output": settings["output"].with_name("broken")}, loop.take_step, []
 
     def stopping(engine, inputs, *rest):
         scales.append(engine.loss_scale.value)
@@ -40,7 +40,7 @@ def test_no_step_is_lost_to_an_overflow_and_a_resumed_run_keeps_its_scale(settin
             signal.raise_signal(signal.SIGTERM)
         return take_step(engine, inputs, *rest)
 
-    monkeypatch.setattr(trainer, "take_step", stopping)
+    monkeypatch.setattr(loop, "take_step", stopping)
     with pytest.raises(Stopped):
         train_here(**broken | recipe)
     train_here(**broken | recipe)

@@ -7,7 +7,7 @@ import pytest
 
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
-from raft_fast.training import trainer
+from raft_fast.training import loop
 from raft_fast.training.run_folder import RunFolder
 from reference import tiny
 from tests.launching import ROOT
@@ -49,14 +49,14 @@ def test_overwrite_refuses_a_folder_with_a_file_of_the_users(finished, tmp_path,
 
 
 def test_what_the_user_adds_during_a_run_outlasts_rotation_and_a_new_best(settings, train_here, tmp_path, monkeypatch):
-    mine, take_step = [put(tmp_path / "notes.txt")], trainer.take_step
+    mine, take_step = [put(tmp_path / "notes.txt")], loop.take_step
 
     def adding(engine, inputs, *rest):
         if inputs.step == 2:
             mine.extend(put(tmp_path / folder / "notes/a.txt") for folder in ("checkpoints/step-1", "best"))
         return take_step(engine, inputs, *rest)
 
-    monkeypatch.setattr(trainer, "take_step", adding)
+    monkeypatch.setattr(loop, "take_step", adding)
     train_here(**settings | {"steps": 4}, output=tmp_path, eval_every=1, best_by="log_likelihood", keep_checkpoints=1)
     assert [path.read_text() for path in mine] == ["lr: 0.1"] * 3
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-1", "step-4"]

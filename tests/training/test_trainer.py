@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import AutoProcessor, GenerationConfig
 
-from raft_fast.distributed.ranks import Ranks
 from raft_fast.engine import start
+from raft_fast.engine.ranks import Ranks
 from raft_fast.errors import Stopped, UserError
 from raft_fast.model import attention
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.vision import ImageFeatures
-from raft_fast.training import trainer
+from raft_fast.training import loop
 from raft_kernels import lora
 from reference import tiny
 from reference.trainer import PlainRaft
@@ -52,7 +52,7 @@ def test_the_image_cache_is_bounded_and_off_when_the_tower_trains(
 
 
 def test_our_part_of_a_step_has_one_reduction_however_many_micro_batches(settings, train_here, monkeypatch):
-    events, take_step = [], trainer.take_step
+    events, take_step = [], loop.take_step
 
     def record(owner, name):
         stock = getattr(owner, name)
@@ -66,7 +66,7 @@ def test_our_part_of_a_step_has_one_reduction_however_many_micro_batches(setting
 
     record(Ranks, "_reduce")
     record(PackedModel, "forward")
-    monkeypatch.setattr(trainer, "take_step", recording)
+    monkeypatch.setattr(loop, "take_step", recording)
     train_here(**settings, micro_batch_tokens=1, startup_check=False)
     assert len(read_lines(settings["output"] / "metrics.jsonl")) == 3
 
@@ -106,11 +106,11 @@ def test_validation_leaves_the_generation_settings_that_full_fine_tuning_saves(t
 def test_a_stopped_run_has_loaded_one_tokenizer_and_leaves_no_signal_handler(
     settings, train_here, evaluate_here, monkeypatch
 ):
-    loads, load, take_step = [], AutoProcessor.from_pretrained, trainer.take_step
+    loads, load, take_step = [], AutoProcessor.from_pretrained, loop.take_step
     monkeypatch.setattr(
         AutoProcessor, "from_pretrained", lambda *given, **named: loads.append(1) or load(*given, **named)
     )
-    monkeypatch.setattr(trainer, "take_step", lambda *given: signal.raise_signal(signal.SIGTERM) or take_step(*given))
+    monkeypatch.setattr(loop, "take_step", lambda *given: signal.raise_signal(signal.SIGTERM) or take_step(*given))
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
     with pytest.raises(Stopped):
         train_here(**settings, startup_check=False)
@@ -155,13 +155,13 @@ def test_a_family_trains_and_then_answers_as_the_plain_model_does(tiny_model, tm
 
 @pytest.mark.gpu
 def test_on_a_gpu_no_micro_batch_waits_for_the_device(settings, train_here, monkeypatch):
-    take_step, reduce = trainer.take_step, Ranks.sum
+    take_step, reduce = loop.take_step, Ranks.sum
 
     def strict(engine, inputs, *rest):
         torch.cuda.set_sync_debug_mode("error" if inputs.step > 1 else "default")  # the first step tunes
         return take_step(engine, inputs, *rest)
 
-    monkeypatch.setattr(trainer, "take_step", strict)
+    monkeypatch.setattr(loop, "take_step", strict)
     monkeypatch.setattr(
         Ranks, "sum", lambda *arguments: torch.cuda.set_sync_debug_mode("default") or reduce(*arguments)
     )

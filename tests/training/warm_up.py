@@ -6,7 +6,7 @@ from importlib import import_module
 
 os.environ |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 for module in (
-    "raft_fast.training.trainer",
+    "raft_fast.training.loop",
     "raft_fast.commands.train",
     "deepspeed.launcher.launch",
     "deepspeed.launcher.runner",

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from raft_fast.batch.example import Example
 from raft_fast.commands.comparison.settings import CompareConfig
 from raft_fast.config import TrainConfig
-from raft_fast.data.example import Example, write_examples
+from raft_fast.data.canonical import write_examples
 from raft_fast.errors import UserError
 from raft_fast.files import check_writable, checksum, write_whole
 from raft_fast.recipes import FORMAT_VERSION

@@ -4,9 +4,9 @@ import random
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from raft_fast.batch.example import Example
 from raft_fast.commands.comparison.settings import CompareConfig, methods_of
 from raft_fast.data.classes import describe_classes, lost_classes, spare_rows
-from raft_fast.data.example import Example
 from raft_fast.data.reading import (
     TEST,
     TRAINING,

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from raft_fast.config import DataConfig, DataPaths, EvalConfig, ObjectiveName, TrainConfig
+from raft_fast.config import DataConfig, DataPaths, ObjectiveName, TrainConfig
 from raft_fast.errors import UserError
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.recipes import answers_with_reasoning
 from raft_fast.training.run_folder import RunFolder

@@ -1,1 +1,0 @@
-"""Several processes: the launcher, the ranks, DeepSpeed, and the memory plan."""

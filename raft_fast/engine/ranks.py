@@ -1,0 +1,158 @@
+"""The processes of a run, and the few things that they tell each other."""
+
+import atexit
+import gc
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raft_fast.engine.launcher import RANK_DIED, local_ranks
+from raft_fast.errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+TIMEOUT = timedelta(minutes=30)  # a rank that waits this long for the others ends the job
+_MOST_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    count: int
+    device: torch.device
+
+    def workers(self, requested: int | None) -> int:
+        """Returns how many processes prepare this rank's batches. On a CPU they would only take the model's cores."""
+        if requested is not None or self.device.type != "cuda":
+            return requested or 0
+        return min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks_on_this_node())
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.count]
+
+    def gather(self, value: Item) -> list[Item]:
+        values = [value] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+    def map(
+        self,
+        function: Callable[[Sequence[Item]], Sequence[Result]],
+        items: Sequence[Item],
+        at_once: int = 128,
+        on_progress: Callable[[int], object] | None = None,
+    ) -> list[Result]:
+        """Every rank gets all the results, in order. Each works on its share, at most `at_once` items in a call."""
+        results: list[Result] = []
+        for start in range(0, len(items), at_once * self.count):
+            chunk = items[start : start + at_once * self.count]
+            shares = self.gather(function(self.share(chunk)))
+            results += [shares[index % self.count][index // self.count] for index in range(len(chunk))]
+            if on_progress:
+                on_progress(len(chunk))
+        return results
+
+    def on_first(self, function: Callable[[], Result]) -> Result:
+        """Only the first rank calls `function`. All wait for it, and get its result or its `UserError`."""
+        if self.count == 1:
+            return function()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [function()]
+            except UserError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return outcome[0]
+
+    def sum(self, values: Tensor | Sequence[float]) -> Tensor:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def max(self, values: Tensor | Sequence[float]) -> Tensor:
+        return self._reduce(values, dist.ReduceOp.MAX)
+
+    def _reduce(self, values: Tensor | Sequence[float], operation: dist.ReduceOp.RedOpType) -> Tensor:
+        result = torch.as_tensor(values, device=self.device).clone()
+        dist.all_reduce(result, operation)
+        return result
+
+
+def ranks_on_this_node() -> int:
+    """Under DeepSpeed's launcher, under torchrun, or alone."""
+    return local_ranks() or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def own_device() -> torch.device:
+    if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def release_memory() -> None:
+    """Frees a finished run's model, whose modules and patches refer to each other, so that the next plan finds room."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _start_group(device: torch.device) -> None:
+    if sys.platform == "linux" and os.environ.get("MASTER_ADDR", "127.0.0.1") == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's own name may not resolve
+    if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:  # or every rank would take every core
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_this_node()))
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "WORLD_SIZE" not in os.environ:
+        dist.init_process_group(backend, timeout=TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
+        return
+    try:
+        dist.init_process_group(backend, timeout=TIMEOUT)
+    except dist.DistNetworkError as error:
+        if "EADDRINUSE" not in str(error):
+            raise
+        port = os.environ["MASTER_PORT"]
+        raise UserError(f"port {port} is in use, perhaps by another run; give deepspeed a --master_port") from None
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@contextmanager
+def join_ranks() -> Iterator[Ranks]:
+    """Joins the launcher's other processes; without a launcher, this process is the only rank.
+
+    The group lasts until the process ends, and a later call uses it again, since DeepSpeed holds on to it.
+    """
+    device, had_local_rank = own_device(), "LOCAL_RANK" in os.environ
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        _start_group(device)
+    os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it
+    atexit.unregister(_leave_group)
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+    except RuntimeError as error:
+        if re.search("gloo.*(closed by peer|reset by peer|Broken pipe)", str(error)):  # it has no class of its own
+            raise UserError(RANK_DIED) from None
+        raise
+    finally:
+        if not had_local_rank:
+            del os.environ["LOCAL_RANK"]  # or accelerate would take the caller's process for a launched one
+    atexit.register(_leave_group)  # not after an error, when it could wait for ranks that are still at work

@@ -1,0 +1,239 @@
+"""The one module that knows DeepSpeed: sharded loading, ZeRO steps, and moving their state in and out."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations import HfDeepSpeedConfig
+
+from raft_fast.config import OptimizerConfig, TrainingExecution
+from raft_fast.engine.ranks import TIMEOUT, Ranks
+from raft_fast.model.fast_path import layers_of
+
+MOMENTS = "exp_avg", "exp_avg_sq"
+EVERYTHING = 2**62
+
+
+def _is_not_of_overflow(record: logging.LogRecord) -> bool:
+    """DeepSpeed says that it skips the step. We take it again, or stop with a message of our own."""
+    return "OVERFLOW!" not in record.getMessage()
+
+
+def _deepspeed(ranks: Ranks) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
+    import deepspeed
+
+    # On a CPU, DeepSpeed would first compile this extension and then leave its buffers in /dev/shm.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if ranks.device.type == "cpu":  # it asks for float16 instructions, without which torch is only slower
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.utils.logger.addFilter(_is_not_of_overflow)
+    deepspeed.init_distributed(timeout=TIMEOUT)
+    return deepspeed
+
+
+def _settings(config: TrainingExecution, dtype: torch.dtype, ranks: Ranks, kept: int, ahead: int) -> dict[str, Any]:
+    """Returns DeepSpeed's settings. `kept` elements stay gathered for a whole step, and `ahead` are prefetched."""
+    on_host = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
+    # DeepSpeed cannot offload weights of two dtypes. The optimizer's copy of the adapter is float32 even then.
+    kept_in_float32 = {} if config.offload == "all" else {"keep_in_fp32_modules": ["lora_"]}
+    return {
+        # DeepSpeed divides the loss by its accumulation steps, so it is told of none; `forward` marks the boundary.
+        "train_batch_size": ranks.count,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},  # static to DeepSpeed; `backward` sets it
+        # In bf16, a term weighted 0.001 would be rounded away wherever gradients are added.
+        "data_types": {"grad_accum_dtype": "fp32", **kept_in_float32},
+        "communication_data_type": "fp32",
+        "zero_force_ds_cpu_optimizer": False,  # its own would have to be compiled first
+        "zero_optimization": {
+            "stage": config.zero_stage,
+            "reduce_bucket_size": 25_000_000,  # the default would set aside 2 GB
+            "sub_group_size": 200_000_000,
+            "stage3_param_persistence_threshold": EVERYTHING if kept else 0,
+            "stage3_model_persistence_threshold": kept,
+            "stage3_max_reuse_distance": 0,
+            "stage3_max_live_parameters": EVERYTHING,
+            "stage3_prefetch_bucket_size": ahead,
+            **({"offload_optimizer": on_host} if config.offload != "none" else {}),
+            **({"offload_param": on_host} if config.offload == "all" else {}),
+        },
+    }
+
+
+@contextmanager
+def sharded_loading(config: TrainingExecution, dtype: torch.dtype, ranks: Ranks) -> Iterator[None]:
+    _deepspeed(ranks)
+    active = HfDeepSpeedConfig(_settings(config, dtype, ranks, 0, 0))  # transformers shards while this lives
+    try:
+        yield
+    finally:
+        del active
+
+
+def _require_gradient(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    """ZeRO-3 learns that a layer's backward pass is over from the gradient of its input, the first layer's too."""
+    if torch.is_grad_enabled():
+        arguments[0].requires_grad_()
+
+
+class ZeroModel:
+    """A module under DeepSpeed. With `adamw`, its parameters that require a gradient train."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        config: TrainingExecution,
+        adamw: OptimizerConfig | None,
+        dtype: torch.dtype,
+        ranks: Ranks,
+        kept: int,
+    ) -> None:
+        deepspeed, self._ranks, self._is_stage_3 = _deepspeed(ranks), ranks, config.zero_stage == 3
+        layers = layers_of(module) if self._is_stage_3 else []
+        if layers:
+            # Gather a layer as a whole. Module by module, LoRA makes for thousands of hooks a pass, and DeepSpeed's
+            # plan of what to release takes time quadratic in their number. The fused layers rely on this too:
+            # they read a weight without calling its module, as torch's own attention does.
+            deepspeed.utils.set_z3_leaf_modules(module, [*{type(layer) for layer in layers}, nn.MultiheadAttention])
+        for layer in layers:
+            if any(value.requires_grad for value in layer.parameters()):
+                layer.register_forward_pre_hook(_require_gradient)
+        ahead = max((sum(getattr(p, "ds_numel", 0) for p in layer.parameters()) for layer in layers), default=0)
+
+        optimizer = None
+        if adamw:
+            trained = [value for value in module.parameters() if value.requires_grad]
+            optimizer = torch.optim.AdamW(trained, lr=adamw.lr, weight_decay=adamw.weight_decay, fused=True)
+        settings = _settings(config, dtype, ranks, kept, ahead)
+        settings["gradient_clipping"] = adamw.max_grad_norm if adamw else 0
+        # That option replaces `linear` in the whole process, with one that keeps its input even for a frozen weight.
+        # Only sharded weights need it, and their load has installed it already.
+        settings["zero_optimization"]["memory_efficient_linear"] = False
+        self._engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
+        self._utilities, self._gathered = deepspeed.utils, deepspeed.zero.GatheredParameters
+
+    def forward(self, *arguments: Any, is_last: bool) -> Tensor:
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        return self._engine(*arguments)
+
+    def backward(self, loss: Tensor, scale: float = 1.0) -> None:
+        """Adds the gradient of this rank's share of the loss. It travels times `scale`, which `step` divides out."""
+        self._engine.optimizer.loss_scale = scale
+        self._engine.backward(loss * self._ranks.count)  # DeepSpeed averages over ranks, and shares must add up
+
+    def step(self, lr: float) -> float | None:
+        """Clips and applies the gradient. Returns its norm, or None if it was not finite and nothing was applied."""
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    def whole(self, parameters: list[nn.Parameter], moment: str | None = None) -> Iterator[Tensor]:
+        """Yields their values or one of their `MOMENTS`, in float32. A sharded `state_dict` has empty tensors."""
+        return (self._whole(parameter, moment) for parameter in parameters)
+
+    def _whole(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
+        if moment:
+            return self._utilities.safe_get_full_optimizer_state(parameter, moment)
+        if parameter.requires_grad:
+            return self._utilities.safe_get_full_fp32_param(parameter)
+        with self._gathered([parameter]):
+            return parameter.to(torch.float32, copy=True)
+
+    def restore(self, states: Mapping[nn.Parameter, Mapping[str | None, Tensor]], step: int) -> None:
+        """The inverse of `whole`, for any number of ranks."""
+        zero, utilities = self._engine.optimizer, self._utilities
+        for flat in zero.fp32_partitioned_groups_flat if self._is_stage_3 else zero.single_partition_of_fp32_groups:
+            # AdamW makes its state only in its first step.
+            zeros = {moment: torch.zeros_like(flat) for moment in MOMENTS}
+            zero.optimizer.state[flat] = zeros | {"step": flat.new_tensor(step)}
+        if not self._is_stage_3:
+            zero._lazy_init_hp_params_optimizer_state()
+            for parameter, state in states.items():
+                parameter.data.copy_(state[None])
+                for moment, value in state.items():
+                    parameter.set_full_hp_param(value, moment)  # type: ignore[attr-defined]
+            return
+        zero.parameter_offload.partition_all_parameters()
+        for parameter, state in states.items():
+            shards = {moment: self._own_shard(value) for moment, value in state.items()}
+            parameter.ds_tensor.data.copy_(shards[None])  # type: ignore[attr-defined]
+            utilities.safe_set_local_fp32_param(parameter, shards[None])
+            for moment in MOMENTS:
+                utilities.safe_set_local_optimizer_state(parameter, shards[moment], moment)
+
+    def close(self) -> None:
+        """Removes DeepSpeed's hooks, which would keep the model in memory for the rest of the process."""
+        self._engine.destroy()
+
+    def _own_shard(self, whole: Tensor) -> Tensor:
+        """Returns this rank's shard, with the padding that DeepSpeed's setters of whole tensors leave out."""
+        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self._ranks.count))
+        return padded.view(self._ranks.count, -1)[self._ranks.rank]
+
+
+class _Flat(nn.Module):
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.values = nn.Parameter(values.clone())
+
+    def forward(self, gradient: Tensor) -> Tensor:
+        """A loss whose gradient is the one given."""
+        return self.values @ gradient
+
+
+class FlatAdapter:
+    """An adapter on a frozen model that every rank holds whole. Has the methods of `ZeroModel`.
+
+    DeepSpeed is given the adapter alone, as one flat parameter, and sees one backward pass a step. So the micro-batches
+    run without its hooks, its waits for the device, or any communication, and the frozen weights are never gathered.
+    """
+
+    def __init__(self, model: nn.Module, config: TrainingExecution, adamw: OptimizerConfig, ranks: Ranks) -> None:
+        self._model, self._scale = model, 1.0
+        self._trained = [value for value in model.parameters() if value.requires_grad]
+        self._values = torch.cat([value.detach().flatten() for value in self._trained])
+        self._gradient = torch.zeros_like(self._values)
+        values, gradients = self._parts(self._values), self._parts(self._gradient)
+        for parameter in self._trained:
+            parameter.data, parameter.grad = values[parameter], gradients[parameter]
+        self._flat = _Flat(self._values)
+        self._zero = ZeroModel(self._flat, config, adamw, torch.float32, ranks, kept=EVERYTHING)
+
+    def _parts(self, flat: Tensor) -> dict[nn.Parameter, Tensor]:
+        parts = flat.split([value.numel() for value in self._trained])
+        return {value: part.view_as(value) for value, part in zip(self._trained, parts, strict=True)}
+
+    def forward(self, batch: Any, is_last: bool) -> Tensor:
+        return self._model(batch)
+
+    def backward(self, loss: Tensor, scale: float = 1.0) -> None:
+        self._scale = scale
+        (loss * scale).backward()
+
+    def step(self, lr: float) -> float | None:
+        self._zero.backward(self._zero.forward(self._gradient.div_(self._scale), is_last=True))
+        norm = self._zero.step(lr)
+        self._gradient.zero_()
+        if norm is not None:  # after a step that it has skipped, DeepSpeed leaves the parameter sharded
+            self._values.copy_(self._flat.values.detach())
+        return norm
+
+    def whole(self, parameters: list[nn.Parameter], moment: str | None = None) -> Iterator[Tensor]:
+        [flat] = self._zero.whole([self._flat.values], moment)
+        return map(self._parts(flat).__getitem__, parameters)
+
+    def restore(self, states: Mapping[nn.Parameter, Mapping[str | None, Tensor]], step: int) -> None:
+        flat = {key: torch.cat([states[value][key].flatten() for value in self._trained]) for key in (None, *MOMENTS)}
+        self._zero.restore({self._flat.values: flat}, step)
+        self._values.copy_(flat[None])
+
+    def close(self) -> None:
+        self._zero.close()

@@ -1,0 +1,1 @@
+"""`RAFTTrainer`: the engine's batches, model and loss inside transformers' `Trainer`."""

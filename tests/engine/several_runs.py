@@ -1,0 +1,106 @@
+"""Trains or evaluates for each of a JSON list of settings in one launch, since starting DeepSpeed is slow."""
+
+import contextlib
+import gc
+import json
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from raft_fast.commands.eval import evaluate, read_eval_inputs
+from raft_fast.commands.train import train
+from raft_fast.config import TrainConfig
+from raft_fast.engine import start
+from raft_fast.engine.ranks import join_ranks
+from raft_fast.evaluation.settings import EvalConfig
+from raft_fast.inputs import read_inputs
+from raft_fast.model import load
+from raft_fast.model.vision import ImageFeatures
+from raft_fast.training import loop
+
+seen, case = {}, {}
+
+
+class Interruption(Exception):
+    pass
+
+
+def watch(owner, name):
+    def install(watcher):
+        stock = getattr(owner, name)
+        setattr(owner, name, lambda *arguments, **keywords: watcher(stock, *arguments, **keywords))
+
+    return install
+
+
+@watch(load, "load_stock_model")
+def _(load_model, *arguments, **keywords):
+    model = load_model(*arguments, **keywords)
+    head = model.get_output_embeddings().weight
+    seen["head"] = {"whole": getattr(head, "ds_numel", head.numel()), "held": getattr(head, "ds_tensor", head).numel()}
+    seen["parameters"] = sum(getattr(value, "ds_numel", value.numel()) for value in model.parameters())
+    return model
+
+
+@watch(start, "plan_training")
+def _(plan, *arguments):
+    return replace(plan(*arguments), **case.get("plan", {}))
+
+
+@watch(ImageFeatures, "run_tower")
+def _(run, features, model, pixels, device):
+    seen.setdefault("encoded", Counter()).update(image.path.name for image in pixels.images)
+    return run(features, model, pixels, device)
+
+
+class Gathers(torch.utils._python_dispatch.TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if "allgather" in str(function):
+            self.elements += sum(output.numel() for output in torch.utils._pytree.tree_leaves(arguments[0]))
+        return function(*arguments, **keywords or {})
+
+
+@watch(loop, "take_step")
+def _(step, engine, inputs, config, lr):
+    seen.setdefault("steps", []).append(inputs.step)
+    if inputs.step == config.steps and "begun_with" in case:
+        raise Interruption
+    if inputs.step < config.steps:
+        return step(engine, inputs, config, lr)
+    with Gathers() as gathers:
+        metrics = step(engine, inputs, config, lr)
+    seen["linear"] = torch.nn.functional.linear.__name__
+    seen["buffers"] = {name: value.tolist() for name, value in engine.model.stock.named_buffers() if "freq" in name}
+    seen.update(gathered=gathers.elements, micro_batches=len(inputs.micro_batches))
+    return metrics
+
+
+def main(cases):
+    with join_ranks() as ranks:
+        for settings in cases:
+            gc.freeze()  # DeepSpeed collects garbage several times as it starts
+            case.clear()
+            case.update({name: settings.pop(name) for name in ("plan", "begun_with") if name in settings})
+            if "begun_with" in case:  # all but the last step, in another way
+                config = TrainConfig(**settings | case["begun_with"], save_every=1)
+                with contextlib.suppress(Interruption):
+                    train(config, read_inputs(config), ranks)
+                del case["begun_with"]
+            seen.clear()
+            if "shard" in settings:
+                config = EvalConfig(**settings)
+                evaluate(config, read_eval_inputs(config), ranks)
+            else:
+                config = TrainConfig(**settings)
+                train(config, read_inputs(config), ranks)
+            config.output.mkdir(exist_ok=True)
+            (config.output / f"seen-{ranks.rank}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[-1]).read_text()))
