@@ -47,7 +47,12 @@ class Family:
     model_types: tuple[str, ...] = ()  # the `model_type` of each configuration that it serves
     model_class: Any = AutoModelForCausalLM
     stock_attention: str | None = "sdpa"  # for generation, and for the passes that the fast path is held to
+    # The transformers decoder layer classes, by name, that model/decoder.py may replace.
+    # A layer of any other class keeps its own forward pass.
+    layer_classes: tuple[str, ...] = ()
     norm_offset = 0.0  # what its RMSNorm adds to the weight
+    norms_outputs = False  # a layer also normalises the attention's and the MLP's outputs
+    joins_projections = False  # a layer has qkv_proj and gate_up_proj
     spells_out_images = True  # `expand_images` writes each of an image's tokens into the prompt's text
     why_not_packed: str | None = None
     takes_left_padding: bool | None = None  # generation finds out, for a model that is not packed

@@ -5,3 +5,4 @@ from raft_fast.families.base import Family
 
 class Llama(Family):
     model_types = "llama", "mistral", "qwen2", "qwen3"
+    layer_classes = "LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"

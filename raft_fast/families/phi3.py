@@ -7,6 +7,8 @@ from raft_fast.families.base import Family
 
 class Phi3(Family):
     model_types = ("phi3",)
+    layer_classes = ("Phi3DecoderLayer",)
+    joins_projections = True
 
     @classmethod
     def obstacle(cls, config: Any) -> str | None:

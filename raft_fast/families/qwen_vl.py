@@ -27,6 +27,7 @@ def _embed_patches(convolution: torch.nn.Conv3d, pixels: Tensor) -> Tensor:
 
 class QwenVL(VisionFamily):
     model_types: tuple[str, ...] = "qwen2_vl", "qwen2_5_vl"
+    layer_classes: tuple[str, ...] = "Qwen2VLDecoderLayer", "Qwen2_5_VLDecoderLayer"
 
     def _limit_image_size(self, processor: Any, max_image_tokens: int) -> None:
         size = processor.image_processor.size
@@ -74,6 +75,7 @@ class Qwen3VL(QwenVL):
     """The first layers' outputs each get further features of the image added (DeepStack). All are kept side by side."""
 
     model_types = "qwen3_vl", "qwen3_vl_moe"
+    layer_classes = "Qwen3VLTextDecoderLayer", "Qwen3VLMoeTextDecoderLayer"
 
     @property
     def feature_width(self) -> int:

@@ -13,6 +13,7 @@ from raft_fast.images import ImageFile
 
 class SmolVLM(VisionFamily):
     model_types = "idefics3", "smolvlm"
+    layer_classes = ("LlamaDecoderLayer",)
 
     @classmethod
     def obstacle(cls, config: Any) -> str | None:
