@@ -4,7 +4,7 @@ What is in doubt is unreadable, so that a right trace is never trained on as a w
 """
 
 import runpy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -19,6 +19,7 @@ from raft_fast.judge.text import explanation_in, mentions, normalise
 __all__ = [
     "Judgement",
     "Matcher",
+    "answer_of",
     "holds_reasoning",
     "is_right",
     "judge",
@@ -102,6 +103,16 @@ def _judge_unmarked(reply: str, example: Example, matcher: Matcher) -> Judgement
     answer, matches = read_prose(conclusion, example, follows_thought=bool(thought))
     reasoning = thought + (conclusion.replace(answer, "") if answer else conclusion)
     return _judgement(matches, answer, reasoning)
+
+
+def answer_of(reply: str, choices: Sequence[str] = ()) -> str | None:
+    """Returns the choice that a reply states, or None. Without choices: its final answer, or else all of it."""
+    if not choices:
+        return split_answer(reply)[1] or reply.strip() or None
+    for choice in choices:
+        if judge(reply, Example("", "", choice, tuple(choices))).verdict == "right":
+            return choice
+    return None
 
 
 def load_matcher(name: str | None) -> Matcher:
