@@ -9,7 +9,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|xls[xmb]?|ods|gz|bz2|xz|zip)(:|$)", re.IGNORECASE)
+_LARGE_FILE = 2**26  # bytes
 
 
 def cache_root() -> Path:
@@ -26,7 +27,7 @@ def cache_root() -> Path:
 
 
 def is_hub_name(path: Path) -> bool:
-    """Whether it is OWNER/NAME[/SUBSET][:SPLIT], and does not look like a mistyped path."""
+    """Returns whether it is OWNER/NAME[/SUBSET][:SPLIT], and does not look like a mistyped path."""
     name = path.as_posix()
     return bool(_HUB_NAME.fullmatch(name)) and not _FILE_NAME.search(name) and not Path(path.parts[0]).exists()
 
@@ -36,7 +37,26 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def cached_checksum(path: Path) -> str:
+    """Returns the SHA-256. A large file is read only once, unless the file system says that it has changed."""
+    status = path.stat()
+    if status.st_size < _LARGE_FILE:
+        return checksum(path)
+    note = cache_root() / "checksums" / f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    with suppress(OSError):
+        return note.read_text()
+    digest = checksum(path)
+    with suppress(UserError):  # the cache may be read-only
+        write_whole(note, digest.encode())
+    return digest
+
+
+def same_content(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and checksum(first) == checksum(second)
+
+
 def check_writable(flag: str, folder: Path) -> None:
+    """Raises a UserError, which names the flag, unless the folder can be created or written to."""
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise UserError(f"{flag} {folder}: {existing} is not a folder that can be written to")
@@ -54,7 +74,9 @@ def writing(path: Path) -> Iterator[None]:
         from_rust = re.search(r"\(os error (\d+)\)", str(error))
         if not (from_rust or isinstance(error, OSError)):
             raise
-        reason = os.strerror(int(from_rust[1])) if from_rust else getattr(error, "strerror", None) or error
+        reason = getattr(error, "strerror", None) or error
+        if from_rust:
+            reason = os.strerror(int(from_rust[1]))
         raise UserError(f"cannot write {path}: {reason}") from None
 
 
@@ -79,9 +101,13 @@ def remove(*paths: Path) -> None:
             path.unlink(missing_ok=True)
 
 
+def is_leftover(path: Path) -> bool:
+    """Returns whether it is a temporary file or folder of the writers below, which stays if they are killed."""
+    return path.name.startswith(".") and path.name.endswith((".partial", ".replaced"))
+
+
 def leftovers(folder: Path) -> list[Path]:
-    """What the writers below leave in `folder` if they are killed."""
-    return [*folder.glob(".*.partial"), *folder.glob(".*.replaced")]
+    return list(filter(is_leftover, folder.glob(".*")))
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -95,19 +121,28 @@ def write_whole(path: Path, content: bytes) -> None:
             remove(partial)
 
 
+def json_lines(rows: Iterable[Any]) -> bytes:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
-    write_whole(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+    write_whole(path, json_lines(rows))
 
 
-def remove_whole(folder: Path) -> None:
-    if folder.exists():
-        remove(folder.rename(folder.with_name(f".{folder.name}.replaced")))
+def remove_whole(path: Path) -> None:
+    """Removes a file or a folder. A kill never leaves part of the folder under its name."""
+    if path.exists():
+        hidden = path.with_name(f".{path.name}.replaced")
+        remove(hidden)
+        path.rename(hidden)
+        remove(hidden)
 
 
 @contextmanager
 def appearing_whole(folder: Path) -> Iterator[Path]:
     """Yields a folder to fill, which takes the place of `folder` only once it is complete and on the disk."""
-    partial, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "replaced"))
+    partial = folder.with_name(f".{folder.name}.partial")
+    replaced = folder.with_name(f".{folder.name}.replaced")
     with writing(folder):
         remove(partial, replaced)
         partial.mkdir(parents=True)
