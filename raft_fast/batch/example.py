@@ -1,6 +1,6 @@
 """One example: a question, its answer, and the teacher's traces."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 from typing import NamedTuple
 
@@ -17,17 +17,24 @@ class Turn(NamedTuple):
 
     def parts(self) -> list[dict[str, str]]:
         """Returns the content as chat templates take it. Images come first, unless the text has a place for each."""
-        has_places = 0 < self.n_images == self.text.count(IMAGE_PLACE)
-        texts = self.text.split(IMAGE_PLACE) if has_places else [*[""] * self.n_images, self.text]
-        parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
-        return [part for part in parts[1:] if part.get("text") != ""]
+        if self.n_images and self.text.count(IMAGE_PLACE) == self.n_images:
+            texts = self.text.split(IMAGE_PLACE)
+        else:
+            texts = [""] * self.n_images + [self.text]
+        parts = []
+        for index, text in enumerate(texts):
+            if index > 0:  # an image stands between each two texts
+                parts.append({"type": "image"})
+            if text:
+                parts.append({"type": "text", "text": text})
+        return parts
 
 
 @dataclass(frozen=True)
 class Example:
     id: str
     question: str
-    answer: str
+    answer: str  # in held-out rows, it may be a class that is not among the choices
     choices: tuple[str, ...] = ()
     images: tuple[ImageFile, ...] = ()
     system: str | None = None
@@ -36,44 +43,57 @@ class Example:
     history: tuple[Turn, ...] = ()  # earlier turns, which take the first of the images
     source: str = ""  # "file:line", for messages
     filled_traces: tuple[str, ...] = ()  # those of the positives and negatives whose teacher was given their answer
+    other_answers: tuple[str, ...] = ()  # these are right too, but only `answer` is trained on
+    # The end of `question`, where the task supplied it. It says where the text came from, and is not content.
+    task_question: str | None = field(default=None, compare=False)
 
     @property
     def has_pair(self) -> bool:
         return bool(self.positives and self.negatives)
 
     @property
+    def accepted_answers(self) -> tuple[str, ...]:
+        return (self.answer, *self.other_answers)
+
+    @property
     def without_filled_traces(self) -> "Example":
-        positives, negatives = (
-            tuple(trace for trace in traces if trace not in self.filled_traces)
-            for traces in (self.positives, self.negatives)
-        )
+        positives = tuple(trace for trace in self.positives if trace not in self.filled_traces)
+        negatives = tuple(trace for trace in self.negatives if trace not in self.filled_traces)
         return replace(self, positives=positives, negatives=negatives, filled_traces=())
 
     @property
     def question_with_choices(self) -> str:
-        lettered = zip(ascii_uppercase, self.choices, strict=False)
-        return "\n".join([self.question, *(f"{letter}. {choice}" for letter, choice in lettered)])
+        lines = [self.question]
+        for letter, choice in zip(ascii_uppercase, self.choices, strict=False):
+            lines.append(f"{letter}. {choice}")
+        return "\n".join(lines)
 
     def turns(self, question: str) -> list[Turn]:
-        """The whole prompt, with `question` as the last turn's text."""
-        n_images = len(self.images) - sum(turn.n_images for turn in self.history)
-        return [
-            *([Turn("system", self.system)] if self.system else []),
-            *self.history,
-            Turn("user", question, n_images),
-        ]
+        """Returns the whole prompt, with `question` as the last turn's text."""
+        turns = []
+        if self.system:
+            turns.append(Turn("system", self.system))
+        turns.extend(self.history)
+        n_earlier_images = sum(turn.n_images for turn in self.history)
+        turns.append(Turn("user", question, len(self.images) - n_earlier_images))
+        return turns
 
     def wrong_answers(self) -> tuple[str, ...] | None:
-        """The other choices, in the answer's own form: texts or letters. None if the answer is not a choice."""
-        answer = self.answer.strip()
-        for fold in (str, str.casefold):
-            for options in (self.choices, ascii_uppercase[: len(self.choices)]):
-                wrong = tuple(option for option in options if fold(option.strip()) != fold(answer))
-                if len(wrong) < len(options):
-                    return wrong
+        """Returns the choices that are not accepted, as texts or as letters, whichever the answer is.
+
+        Returns None if the answer is not a choice.
+        """
+        letters = ascii_uppercase[: len(self.choices)]
+        for fold in (str, str.casefold):  # letter case counts wherever there is an exact match
+            accepted = [fold(answer.strip()) for answer in self.accepted_answers]
+            for options in (self.choices, letters):
+                folded = [fold(option.strip()) for option in options]
+                if accepted[0] in folded:
+                    return tuple(option for option in options if fold(option.strip()) not in accepted)
         return None
 
     def choices_problem(self) -> str | None:
+        """Returns what is wrong with the choices, or None."""
         if len(self.choices) > MOST_CHOICES:
             return f"{len(self.choices)} choices, and the limit is {MOST_CHOICES}; list them in the question"
         if self.choices and self.wrong_answers() is None:
