@@ -14,6 +14,8 @@ from raft_fast.data.classes import describe_classes, lost_classes
 from raft_fast.data.reading import RowCheck, read_examples
 from raft_fast.errors import UserError, raise_problems
 from raft_fast.judge import load_matcher
+from raft_fast.teacher.bodies import compact_image_url
+from raft_fast.teacher.dialect import Generation
 from raft_fast.teacher.filling import hinted_pools, summarise_filling, with_filled_traces
 from raft_fast.teacher.journal import FORMAT_VERSION, open_journal
 from raft_fast.teacher.output import SampleOutput
@@ -78,7 +80,9 @@ def _teacher(config: SampleConfig, has_answered_before: bool) -> Teacher:
     if config.base_url:
         from raft_fast.teacher.server import ServerTeacher
 
-        return ServerTeacher(config, has_answered_before)
+        generation = Generation(config.teacher, "--teacher", config.max_tokens, config.temperature, config.top_p)
+        image_url = functools.partial(compact_image_url, max_image_tokens=config.max_image_tokens)
+        return ServerTeacher(config, generation, image_url, has_answered_before)
     from raft_fast.teacher.local import LocalTeacher
 
     return LocalTeacher(config)

@@ -18,15 +18,18 @@ _LINE_START = b'{"format_version"'
 
 class Journal:
     def __init__(self, path: Path, max_tokens: int) -> None:
-        self._path, self._max_tokens = path, max_tokens
+        self._path = path
+        self._max_tokens = max_tokens
         self.completions: dict[str, list[Completion]] = defaultdict(list)  # by key
         self.replies: dict[str, list[Reply]] = defaultdict(list)
         self._size = 0  # of the whole lines. After them may stand part of one, from a kill or a full disk.
         with writing(path), path.open("a+b") as file:
             file.seek(0)
+            start = file.read(len(_LINE_START)).rstrip(b"\0")  # a loss of power may leave zeros
+            if not _LINE_START.startswith(start):
+                raise UserError(f"{path} is no journal of `raft-fast sample`; choose another --output")
+            file.seek(0)
             for number, line in enumerate(file, 1):
-                if number == 1 and not _LINE_START.startswith(line[: len(_LINE_START)].rstrip(b"\0")):
-                    raise UserError(f"{path} is no journal of `raft-fast sample`; choose another --output")
                 if not line.endswith(b"\n"):
                     break
                 try:
@@ -38,16 +41,20 @@ class Journal:
         record = json.loads(line)
         if record["format_version"] != FORMAT_VERSION:
             raise UserError(f"{self._path} has format {record['format_version']}; this release reads {FORMAT_VERSION}")
+        key = record["key"]
         completions = [Completion(**fields) for fields in record["completions"]]
-        self.replies[record["key"]].append(Reply(completions, record["prompt_tokens"], record["completion_tokens"]))
-        had_less_room = record["max_tokens"] < self._max_tokens
-        self.completions[record["key"]] += [c for c in completions if not (had_less_room and c.ending == "cut_off")]
+        self.replies[key].append(Reply(completions, record["prompt_tokens"], record["completion_tokens"]))
+        if record["max_tokens"] < self._max_tokens:
+            completions = [completion for completion in completions if completion.ending != "cut_off"]
+        self.completions[key] += completions
         self._size += len(line)
 
     def add(self, request: Request, reply: Reply) -> None:
+        """Returns once the reply is on the disk."""
         record = {"format_version": FORMAT_VERSION, "key": request.key, "id": request.prompt.id} | asdict(reply)
         del record["failure"]
-        line = json.dumps(record | {"max_tokens": self._max_tokens}).encode() + b"\n"
+        record["max_tokens"] = self._max_tokens
+        line = json.dumps(record).encode() + b"\n"
         with writing(self._path), self._path.open("ab") as file:
             if file.tell() > self._size:
                 file.truncate(self._size)

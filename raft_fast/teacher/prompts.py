@@ -15,7 +15,10 @@ from raft_fast.config import Precision, Quantize, Settings
 from raft_fast.data.formats import read_text
 from raft_fast.errors import UserError
 
-_QUESTION, _ANSWER = "{question}", "{answer}"
+MOST_FAILED_ROUNDS = 3  # then a prompt is given up
+
+_QUESTION = "{question}"
+_ANSWER = "{answer}"
 _PLACES = re.compile(r"\{question\}|\{answer\}")
 _TEMPLATE = f"""Answer the question below.
 First work it out step by step, between <think> and </think>.
@@ -41,7 +44,7 @@ class TeacherSettings(Settings):
     """Hold a local teacher's language model in 4 bits, or multiply it in FP8."""
 
 
-class ServerSettings(TeacherSettings):
+class ConnectionSettings(Settings):
     base_url: str | None = None
     """An OpenAI-compatible server, such as http://localhost:8000/v1 or https://api.openai.com/v1."""
     api_key_env: str = "OPENAI_API_KEY"
@@ -53,7 +56,11 @@ class ServerSettings(TeacherSettings):
     timeout: PositiveFloat = 600.0
     """Seconds for one try of a request, to the last byte of its reply."""
     extra_body: str | None = None
-    """A JSON object of further fields for each request."""
+    """A JSON object of further fields for each request, such as chat_template_kwargs."""
+
+
+class ServerSettings(ConnectionSettings, TeacherSettings):
+    pass
 
 
 class LocalSettings(TeacherSettings):

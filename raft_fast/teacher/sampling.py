@@ -12,9 +12,8 @@ from raft_fast.errors import UserError
 from raft_fast.judge import Matcher, judge
 from raft_fast.teacher.early_warnings import EarlyWarnings
 from raft_fast.teacher.journal import Journal
-from raft_fast.teacher.prompts import Completion, Reply, Request, Teacher
+from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, Completion, Reply, Request, Teacher
 
-_MOST_FAILED_ROUNDS = 3
 _VERDICTS = "right", "wrong", "right_without_reasoning", "wrong_without_reasoning", "cut_off", "refused", "unparsed"
 
 
@@ -153,7 +152,7 @@ class Sampler:
                     self._failures[request.key] = f"{request.prompt.source}: {reply.failure}"
 
             while not stopped_by and (
-                requests := [r for r in missing.values() if self._failed_rounds[r.key] < _MOST_FAILED_ROUNDS]
+                requests := [r for r in missing.values() if self._failed_rounds[r.key] < MOST_FAILED_ROUNDS]
             ):
                 teacher = teacher or make_teacher()
                 self._failed_rounds.update(request.key for request in requests)  # until a reply says otherwise
