@@ -12,19 +12,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from raft_fast import recipes
-from raft_fast.config import ModelConfig, TrainConfig
+from raft_fast.config import TrainConfig
 from raft_fast.data.in_memory import as_file, is_path
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import EvalConfig
+from raft_fast.settings import resolve
 from raft_fast.training.result import TrainResult
 
 
 @contextmanager
 def _as_a_command(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Yields the settings as a recipe would hold them. Meanwhile it logs, unless the program has set logging up."""
-    logger, given = logging.getLogger("raft_fast"), dict(settings)
+    logger = logging.getLogger("raft_fast")
+    given = dict(settings)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # DeepSpeed's calls
@@ -41,11 +42,6 @@ def _as_a_command(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield given
 
 
-def _over_training(settings: dict[str, Any], trained: Path | None, known: Mapping[str, Any]) -> dict[str, Any]:
-    as_trained = recipes.settings_as_trained(trained) if trained else {}
-    return {name: value for name, value in as_trained.items() if name in known} | settings
-
-
 def train(recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None, **settings: Any) -> TrainResult:
     """Trains as `raft-fast train` does, or resumes. `settings` override the recipe, which is a YAML file or a dict.
 
@@ -53,14 +49,16 @@ def train(recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None, **se
     """
     from raft_fast.commands.train import run
 
-    if isinstance(recipe, str | os.PathLike):
-        recipe = recipes.read_recipe(Path(recipe)).model_dump(exclude_unset=True)
-    with _as_a_command({**(recipe or {}), **settings}) as given:
-        config = recipes.checked(TrainConfig, given)
+    with ExitStack() as stack:
+        given = stack.enter_context(_as_a_command(settings))
+        if isinstance(recipe, str | os.PathLike):
+            config = resolve(TrainConfig, given, Path(recipe))
+        else:
+            content = {name: value for name, value in (recipe or {}).items() if name not in given}
+            config = resolve(TrainConfig, given, stack.enter_context(_as_a_command(content)))
         if config.data is None:
             raise UserError("no training data; pass data=, or set `data` in the recipe")
-        config = recipes.checked(TrainConfig, _over_training(given, config.adapter, TrainConfig.model_fields))
-        return run(recipes.with_given_length(config, set(settings)))
+        return run(config)
 
 
 def evaluate(**settings: Any) -> dict[str, Any]:
@@ -68,9 +66,7 @@ def evaluate(**settings: Any) -> dict[str, Any]:
     from raft_fast.commands.eval import run
 
     with _as_a_command(settings) as given:
-        config: ModelConfig = recipes.checked(EvalConfig, given)
-        trained = recipes.trained_folder(config)
-        return run(recipes.checked(EvalConfig, _over_training(given, trained, EvalConfig.model_fields)))
+        return run(resolve(EvalConfig, given))
 
 
 def sample(**settings: Any) -> dict[str, Any]:
@@ -78,4 +74,4 @@ def sample(**settings: Any) -> dict[str, Any]:
     from raft_fast.commands.sample import SampleConfig, sample
 
     with _as_a_command(settings) as given:
-        return sample(recipes.checked(SampleConfig, given))
+        return sample(resolve(SampleConfig, given))

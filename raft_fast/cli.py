@@ -8,31 +8,52 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import tyro
-
+from raft_fast import settings
+from raft_fast.commands import flags
+from raft_fast.config import TrainConfig
 from raft_fast.engine import launcher
 from raft_fast.errors import Stopped, UserError
 
-# Each is a module of `commands`, imported only when asked for, to keep --help quick. It has a class `NameConfig` and a
-# function `name`; or, where the flags depend on files, `parse` and `run`.
+
+@dataclass(frozen=True)
+class Command:
+    """A module of `commands`, with a class `NameConfig` and a function `run` or `name` that takes one."""
+
+    summary: str
+    main_flags: str  # the few that most uses need; --help shows them first
+
+
 COMMANDS = {
-    "prepare": "split a published data set, or a folder of image classes",
-    "check": "find what is wrong with your data, and see it as the model will",
-    "sample": "get right and wrong reasoning traces from a teacher",
-    "train": "train an adapter with RAFT or a baseline",
-    "eval": "measure accuracy, RDA and more",
-    "predict": "answer rows, or a folder of images, that have no answers",
-    "compare": "find out whether RAFT beats SFT on your data",
-    "report": "show runs in tables and plots",
-    "export": "merge an adapter into a plain transformers model",
+    "prepare": Command(
+        "split your data, or a published data set", "data dataset source output validation test examples shots"
+    ),
+    "check": Command("find what is wrong with your data, and see it as the model will", "data eval_data model"),
+    "sample": Command(
+        "get right and wrong reasoning traces from a teacher", "data output teacher base_url k fill_pairs"
+    ),
+    "train": Command(
+        "train an adapter with RAFT or a baseline", "data model output objective beta steps epochs eval_data quantize"
+    ),
+    "eval": Command("measure accuracy, RDA and more", "data output adapter model base_url"),
+    "predict": Command(
+        "answer rows, or a folder of images, that have no answers", "data output adapter model base_url"
+    ),
+    "compare": Command(
+        "find out whether RAFT beats SFT on your data", "data test_data model output steps epochs seeds betas dry_run"
+    ),
+    "report": Command("show runs in tables and plots", "runs output"),
+    "export": Command("merge an adapter into a plain transformers model", "adapter output precision"),
 }
-_LISTS = "--data", "--test-data", "--columns", "--betas", "--objectives", "--choices"
 
 
-def _module(name: str) -> dict[str, Any]:
-    return vars(importlib.import_module(f"raft_fast.commands.{name}"))
+def _module(name: str) -> ModuleType:
+    """Imports only the command that was asked for, to keep --help quick."""
+    return importlib.import_module(f"raft_fast.commands.{name}")
 
 
 class _Output(logging.StreamHandler):
@@ -56,26 +77,26 @@ def _without_launchers(arguments: Sequence[str]) -> list[str]:
     return [argument for argument in arguments if not argument.startswith("--local_rank=")]
 
 
-def _with_repeats_joined(flags: list[str]) -> list[str]:
-    """`--data a --data b` becomes `--data a b`. The parser would keep only the last."""
-    flags = [part for flag in flags for part in (flag.split("=", 1) if flag.split("=")[0] in _LISTS else [flag])]
-    for name in _LISTS:
-        if flags.count(name) > 1:
-            values, others, current = list[str](), list[str](), ""
-            for flag in flags:
-                current = flag if flag.startswith("--") else current
-                (values if current == name else others).append(flag)
-            flags = [*others, name, *(value for value in values if value != name)]
-    return flags
-
-
 def parse(name: str, arguments: Sequence[str], program: str | None = None) -> Any:
-    """Returns the command's settings."""
-    module, program = _module(name), program or f"raft-fast {name}"
-    flags = _with_repeats_joined(_without_launchers(arguments))
-    if "parse" in module:
-        return module["parse"](flags, program)
-    return tyro.cli(module[f"{name.title()}Config"], prog=program, args=flags)
+    """Returns the command's settings. Exits after --help, or if a flag is wrong."""
+    module = _module(name)
+    kind = getattr(module, f"{name.title()}Config")
+    program = program or f"raft-fast {name}"
+    arguments = _without_launchers(arguments)
+    recipe = None
+    if issubclass(kind, TrainConfig):
+        program += " [RECIPE.yaml]"
+        if arguments and not arguments[0].startswith("-"):
+            recipe = Path(arguments.pop(0))
+    if "--help" in arguments or "-h" in arguments:
+        flags.show_help(kind, program, COMMANDS[name].main_flags.split())
+    given = flags.given_flags(kind, arguments, program)
+    if kind is TrainConfig and recipe is None and given.get("data") is None:
+        return module.example_settings(given)
+    config = settings.resolve(kind, given, recipe)
+    if kind is TrainConfig and config.data is None:
+        raise UserError(f"{recipe}: no training data; set `data` in the recipe or pass --data")
+    return config
 
 
 def run_command(name: str, arguments: Sequence[str], program: str | None = None) -> int:
@@ -86,7 +107,9 @@ def run_command(name: str, arguments: Sequence[str], program: str | None = None)
     try:
         with redirect_stderr(complaint) if launcher.local_ranks() > 1 else nullcontext():
             config = parse(name, arguments, program)
-        (_module(name).get("run") or _module(name)[name])(config)
+        module = _module(name)
+        run = getattr(module, "run", None) or getattr(module, name)
+        run(config)
         sys.stdout.flush()
     except SystemExit:
         if complaint.getvalue():
@@ -117,7 +140,7 @@ def main() -> int:
     if name in COMMANDS:
         return run_command(name, arguments)
     asked_for_help = name in ("-h", "--help")
-    summaries = "".join(f"  {name:9}{summary}\n" for name, summary in COMMANDS.items())
+    summaries = "".join(f"  {name:9}{command.summary}\n" for name, command in COMMANDS.items())
     usage = f"usage: raft-fast COMMAND [flags]\n\n{summaries}\n`raft-fast COMMAND --help` lists a command's flags."
     print(usage, file=sys.stdout if asked_for_help else sys.stderr)
     return 0 if asked_for_help else 2

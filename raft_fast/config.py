@@ -6,7 +6,7 @@ A command's settings are flat, and inherit from sections. A function names the o
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -25,7 +25,8 @@ else:
 
 
 class Settings(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    not_from_recipe: ClassVar[tuple[str, ...]] = ()  # settings that this command leaves in a recipe unread
 
     @pydantic.field_validator("*")
     @classmethod
@@ -115,7 +116,7 @@ class GenerationConfig(Settings):
     """How answers are generated and judged."""
 
     generate: bool = True
-    """When evaluating, generate answers. Without that there is no accuracy, only the figures from likelihoods."""
+    """When evaluating, generate answers. Without that there is no accuracy, only the metrics from likelihoods."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply to generate. By default 32 tokens more than the longest answer, or 1024 with reasoning."""
     generation_batch_size: PositiveInt | None = None
@@ -133,25 +134,27 @@ class Execution(Settings):
     image_cache_mb: NonNegativeInt | None = None
     """Host memory, for each rank, that keeps encoded images. By default, its share of a quarter of the machine's."""
     attention: AttentionBackend = "auto"
-    """With auto, the fastest that passes the check before the first step. So for the next two."""
+    """With auto, the fastest that passes the check before the first step. The same holds for the next two."""
     loss_backend: Literal["auto", "cublas", "triton", "torch"] = "auto"
     """The head's product in cuBLAS or in Triton, each with a Triton epilogue; or PyTorch alone, as on a CPU."""
     layer_kernels: Literal["auto", "triton", "liger", "stock"] = "auto"
-    """For RMSNorm, SwiGLU and the rotation. Ours, triton, do the MLP's LoRA in the same pass."""
+    """For RMSNorm, SwiGLU and RoPE. Ours, triton, do the MLP's LoRA in the same pass."""
     startup_check: bool = True
-    """Before the first step, compare the kernels with the model's own passes, and time them."""
+    """Before the first step, compare the kernels with the stock model, and time them."""
 
 
 class TrainingExecution(Execution):
-    memory_gb: PositiveFloat | None = None
+    """How training fits into memory, and is spread over the ranks."""
+
+    memory_gb: Annotated[float, Field(gt=0, le=1_000_000)] | None = None
     """What the plan may use on each rank. By default the GPU's free memory, or a share of half the machine's.
-    With --dry-run, the size of the card to plan for."""
+    With --dry-run, the size of the GPU to plan for."""
     dry_run: bool = False
     """Check the data and print the memory plan, without loading weights or writing anything."""
     gpus: PositiveInt | None = None
-    """With --dry-run, the number of cards to plan for."""
+    """With --dry-run, the number of GPUs to plan for."""
     checkpointed_layers: NonNegativeInt | None = None
-    """Layers that are recomputed in the backward pass. By default as few as memory allows."""
+    """Layers with gradient checkpointing. By default as few as memory allows."""
     shard_weights: Literal["auto", "always", "never"] = "auto"
     """Spread the model over the ranks, and gather a layer at a time. With auto, as far as memory requires."""
     zero_stage: Literal[2, 3] = 3
@@ -184,6 +187,8 @@ class FolderConfig(Settings):
 
 
 class ValidationConfig(Settings):
+    """Evaluation during training."""
+
     eval_data: Path | None = None
     """Validation rows, evaluated before and after training."""
     eval_every: NonNegativeInt = 0
@@ -209,15 +214,16 @@ class ObjectiveConfig(Settings):
     """Draw each example's pair of traces anew every epoch (Eq. 5), or once."""
     negatives: PositiveInt = 1
     """Wrong traces to set against each right one. They share its prompt, and their losses are averaged."""
-    unpaired: Literal["drop", "keep"] = "drop"
-    """Rows without both kinds of trace: leave them out, as the paper does, or keep them for the SFT term."""
+    unpaired: Literal["drop", "keep"] = "keep"
+    """Rows without both kinds of trace: keep them for the SFT term, or leave them out, as the paper does.
+    An objective without that term, such as DPO, always leaves them out."""
     without: Literal["neither", "positive", "negative"] = "neither"
     """Leave one kind of trace out of RAFT's reasoning term (Table 6)."""
     swap_pairs: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of the rows whose right and wrong traces are exchanged (A.5)."""
-    steps: PositiveInt = 400
+    steps: Annotated[int, Field(gt=0, le=10**12)] = 400
     """Optimizer steps."""
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[float, Field(gt=0, le=1_000_000)] | None = None
     """Passes over the training rows, in place of --steps. Rounded up to whole steps."""
     batch_size: PositiveInt = 32
     """Examples in a step, over all ranks together."""
@@ -237,6 +243,8 @@ class ObjectiveConfig(Settings):
 
 
 class OptimizerConfig(Settings):
+    """AdamW and its schedule."""
+
     lr: PositiveFloat = 1e-4
     """AdamW's peak learning rate, with linear warm-up and cosine decay."""
     warmup_ratio: _Fraction = 0.05
@@ -253,7 +261,7 @@ class TuningConfig(Settings):
     full_fine_tuning: bool = False
     """Train the model's own weights, not an adapter, and save them in model/."""
     train_vision: bool = False
-    """Train the vision tower too. Its output can then not be kept from step to step."""
+    """Train the vision encoder too. Its output can then not be cached."""
     lora_rank: PositiveInt = 4
     """The rank of the adapter."""
     lora_alpha: PositiveInt = 8
@@ -282,7 +290,7 @@ class TrainConfig(
     DataConfig,
     ModelConfig,
 ):
-    """Train a LoRA adapter with RAFT. The defaults are the paper's recipe.
+    """Train a LoRA adapter with RAFT. The defaults are the paper's recipe, except that rows without a pair are kept.
 
     An optional first argument names a YAML recipe, whose keys are these flags with underscores; flags override it.
     With neither a recipe nor --data, the bundled example runs.

@@ -129,13 +129,23 @@ def trained_folder(config: ModelConfig) -> Path | None:
     return config.adapter or (Path(config.model) if Path(config.model, RECIPE_NAME).is_file() else None)
 
 
+def prompt_as_trained(folder: Path) -> dict[str, Any]:
+    """Returns the settings that prompt an adapter, a tuned model or an export as it was trained."""
+    recipe = training_recipe(folder)
+    if recipe is None:
+        return {}
+    settings = recipe.model_dump(include={"instruction", "instruction_position", "max_image_tokens"})
+    settings["reasoning"] = answers_with_reasoning(recipe)
+    return settings
+
+
 def settings_as_trained(folder: Path) -> dict[str, Any]:
-    """Returns the settings that load and prompt an adapter or a tuned model as it was trained."""
-    if not (recipe := training_recipe(folder)) or not recipe.full_fine_tuning:
+    """Returns the settings that load and prompt an adapter as it was trained."""
+    recipe = training_recipe(folder)
+    if recipe is None or not recipe.full_fine_tuning:
         _check_adapter_files(folder)
     if recipe:
-        names = {"model", "instruction", "instruction_position", "max_image_tokens", "quantize"}
-        return recipe.model_dump(include=names) | {"reasoning": answers_with_reasoning(recipe)}
+        return recipe.model_dump(include={"model", "quantize"}) | prompt_as_trained(folder)
     try:
         model = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
     except (ValueError, AttributeError) as error:

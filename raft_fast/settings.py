@@ -1,8 +1,122 @@
-"""Resolves and checks a command's settings."""
+"""Resolves and checks a command's settings, for the command line and for `api` alike."""
 
-from raft_fast.config import TrainConfig
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raft_fast import recipes
+from raft_fast.config import InferenceConfig, ModelConfig, TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
+from raft_fast.recipes import Config
+from raft_fast.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+Values = Mapping[str, Any]
+
+
+def resolve(
+    kind: type[Config], given: Values, recipe: Path | Values | None = None, defaults: Values | None = None
+) -> Config:
+    """Returns a command's settings. Each of these overrides those before it:
+
+    1. the defaults of the class, and then `defaults`;
+    2. how the adapter or the tuned model was trained;
+    3. the recipe, a YAML file or its content;
+    4. `given`, the flags or the keywords.
+
+    A run or a comparison that is resumed keeps its own `unpaired`.
+    """
+    if "steps" in given and given.get("epochs") is not None:
+        raise UserError("--steps and --epochs both set the run's length; give one")
+    from_recipe = _from_recipe(kind, recipe)
+    if "steps" in given:
+        from_recipe.pop("epochs", None)
+    chosen = {**from_recipe, **given}
+
+    config = recipes.checked(kind, {**(defaults or {}), **chosen})
+    if not isinstance(config, TrainConfig | InferenceConfig):
+        return config
+    settings = {**(defaults or {}), **_as_trained(config), **chosen}
+    resolved = recipes.checked(kind, settings)
+    if isinstance(resolved, TrainConfig) and "unpaired" not in given:
+        stored = _stored_unpaired(resolved, is_in_recipe="unpaired" in from_recipe)
+        if stored not in (None, resolved.unpaired):
+            logger.info("%s was started with --unpaired %s, and keeps that", resolved.output, stored)
+            return recipes.checked(kind, settings | {"unpaired": stored})
+    return resolved
+
+
+def _from_recipe(kind: type[Config], recipe: Path | Values | None) -> dict[str, Any]:
+    if isinstance(recipe, Path):
+        recipe = recipes.read_recipe(recipe).model_dump(exclude_unset=True)
+    return {name: value for name, value in (recipe or {}).items() if name not in kind.not_from_recipe}
+
+
+def _as_trained(config: ModelConfig) -> dict[str, Any]:
+    """Returns the settings that the adapter brings. A tuned or exported model brings its prompt, except to training."""
+    folder = recipes.trained_folder(config)
+    if folder is None:
+        return {}
+    is_served = getattr(config, "base_url", None) is not None  # then `model` is a name on the server
+    if config.adapter and not is_served:
+        settings = recipes.settings_as_trained(config.adapter)
+    elif isinstance(config, TrainConfig):
+        settings = {}
+    else:
+        settings = recipes.prompt_as_trained(folder)
+    return {name: value for name, value in settings.items() if name in type(config).model_fields}
+
+
+def _stored_settings(record: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(record.read_bytes())["settings"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}  # a damaged record is reported by the command that opens it
+
+
+def _stored_unpaired(config: TrainConfig, is_in_recipe: bool) -> str | None:
+    """Returns the value of the run or the comparison that these settings go on with, or None."""
+    if type(config) is not TrainConfig:
+        # It overrides a recipe too: the paper's recipes had no such key when older comparisons began.
+        if config.overwrite:
+            return None
+        return _stored_settings(config.output / "comparison.json").get("unpaired")
+    folder = RunFolder(config.output)
+    if is_in_recipe or not folder.is_unfinished:
+        return None
+    stored = _stored_settings(folder.unfinished)
+    if config.overwrite and not _is_same_command(config, stored):
+        return None
+    return stored.get("unpaired")
+
+
+def _is_same_command(config: TrainConfig, stored: Values) -> bool:
+    now = recipes.portable_settings(config)
+    unknown_yet = {"unpaired", "data", "eval_data", "adapter", "epochs"}  # stored as checksums, or as steps
+    if config.epochs is not None:
+        unknown_yet.add("steps")
+    return all(now[name] == stored[name] for name in now.keys() & stored.keys() - unknown_yet)
+
+
+def unused_settings(objective_name: str) -> list[str]:
+    """Returns the names of the settings that have no effect with that objective."""
+    objective = OBJECTIVES[objective_name]
+    unused = []
+    if objective_name != "raft":
+        unused += ["without", "reward"]
+    if objective_name != "simpo":
+        unused.append("simpo_gamma")
+    if objective.imitates is None or objective.averages_tokens:
+        unused.append("sft_average")
+    if objective.prefers is None:
+        unused.append("negatives")
+    if objective.prefers is None and objective.imitates != "positive":
+        unused.append("swap_pairs")
+    return unused
 
 
 def _refuse_if_set(config: TrainConfig, name: str, mode: str) -> None:
@@ -11,37 +125,27 @@ def _refuse_if_set(config: TrainConfig, name: str, mode: str) -> None:
 
 
 def refuse_with_quantized(config: TrainConfig, weights: str) -> None:
-    conflicts = {
-        "--full-fine-tuning": (config.full_fine_tuning, "only an adapter can train on them"),
-        "--shard-weights always": (config.shard_weights == "always", "DeepSpeed cannot shard them"),
-        "--offload all": (config.offload == "all", "DeepSpeed cannot offload them"),
-        "--compile": (config.compile, "use --layer-kernels"),
-    }
-    for flag, (is_set, reason) in conflicts.items():
-        if is_set:
-            raise UserError(f"{flag} does not work with {weights}: {reason}")
+    """Refuses the settings that cannot work with quantised weights. `weights` names them in the message."""
+    if config.full_fine_tuning:
+        raise UserError(f"--full-fine-tuning does not work with {weights}: only an adapter can train on them")
+    if config.shard_weights == "always":
+        raise UserError(f"--shard-weights always does not work with {weights}: DeepSpeed cannot shard them")
+    if config.offload == "all":
+        raise UserError(f"--offload all does not work with {weights}: DeepSpeed cannot offload them")
+    if config.compile:
+        raise UserError(f"--compile does not work with {weights}: use --layer-kernels")
 
 
 def check_settings(config: TrainConfig) -> None:
-    """Refuses a setting that would have no effect."""
-    objective = OBJECTIVES[config.objective]
-    applies = {
-        "without": config.objective == "raft",
-        "reward": config.objective == "raft",
-        "simpo_gamma": config.objective == "simpo",
-        "sft_average": objective.imitates is not None and not objective.averages_tokens,
-        "negatives": objective.prefers is not None,
-        "unpaired": objective.imitates == "answer",
-        "swap_pairs": objective.prefers is not None or objective.imitates == "positive",
-    }
-    for name, has_effect in applies.items():
-        if not has_effect:
-            _refuse_if_set(config, name, f"--objective {config.objective}")
+    """Refuses a setting that would have no effect, or that conflicts with another."""
+    for name in unused_settings(config.objective):
+        _refuse_if_set(config, name, f"--objective {config.objective}")
     if config.full_fine_tuning:
         for name in ("adapter", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets"):
             _refuse_if_set(config, name, "--full-fine-tuning")
     if config.quantize != "none":
-        refuse_with_quantized(config, f"the 4-bit weights of --quantize {config.quantize}")
+        bits = 8 if config.quantize == "fp8" else 4
+        refuse_with_quantized(config, f"the {bits}-bit weights of --quantize {config.quantize}")
     if config.gpus and not config.dry_run:
         raise UserError("--gpus is for --dry-run; to train on several, give the `deepspeed` launcher --num_gpus")
     if config.eval_every and not config.eval_data:

@@ -50,6 +50,7 @@ def test_every_command_parses_and_reads_what_an_earlier_one_wrote(script, tmp_pa
         }
         if name == "train":
             check_settings(config)
+            assert config.unpaired == "drop"
             (adapter := config.output / "adapter").mkdir(parents=True)
             for file in ("adapter_config.json", "adapter_model.safetensors"):
                 (adapter / file).touch()

@@ -7,3 +7,4 @@ lr: 1.0e-4
 warmup_ratio: 0.05
 lora_rank: 4
 lora_alpha: 8
+unpaired: drop  # the paper trains only on rows that have a right and a wrong trace

@@ -1,18 +1,15 @@
 """`raft-fast train`, and `deepspeed launch/train.py`."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import tyro
+from typing import TYPE_CHECKING, Any
 
 from raft_fast.commands import demo
 from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
-from raft_fast.errors import UserError
 from raft_fast.inputs import Inputs, read_inputs
-from raft_fast.recipes import read_recipe, settings_as_trained, with_given_length
+from raft_fast.settings import resolve
 from raft_fast.training.result import TrainResult
 
 if TYPE_CHECKING:
@@ -20,28 +17,12 @@ if TYPE_CHECKING:
     from raft_fast.engine.resident import ResidentModel
 
 
-def parse(arguments: Sequence[str], program: str) -> TrainConfig:
-    """Returns the flags over the recipe, over how the adapter was trained, over the defaults or the example."""
-    flags = list(arguments)
-    path = Path(flags.pop(0)) if flags and not flags[0].startswith("-") else None
-    recipe = read_recipe(path) if path else TrainConfig()
-
-    def over(default: TrainConfig) -> TrainConfig:
-        config = tyro.cli(TrainConfig, prog=f"{program} [RECIPE.yaml]", args=flags, default=default)
-        return with_given_length(config, {flag[2:].partition("=")[0] for flag in flags if flag.startswith("--")})
-
-    config = over(recipe)
-    if config.data is None:
-        if path:
-            raise UserError(f"{path}: no training data; set `data` in the recipe or pass --data")
-        config = over(demo.RECIPE)
-        # The example may replace its own earlier run, but no other.
-        return config.model_copy(update={"overwrite": config.overwrite or config.output == demo.RECIPE.output})
-    if config.adapter:
-        open_settings = TrainConfig.model_fields.keys() - recipe.model_fields_set
-        as_trained = settings_as_trained(config.adapter)
-        return over(recipe.model_copy(update={name: as_trained[name] for name in as_trained.keys() & open_settings}))
-    return config
+def example_settings(given: Mapping[str, Any]) -> TrainConfig:
+    """Returns the settings of the bundled example, under those that were given."""
+    defaults = demo.RECIPE.model_dump(exclude_unset=True)
+    # The example may replace its own earlier run, but no other.
+    defaults["overwrite"] = given.get("output", demo.RECIPE.output) == demo.RECIPE.output
+    return resolve(TrainConfig, given, defaults=defaults)
 
 
 def _dry_run(config: TrainConfig) -> TrainResult:

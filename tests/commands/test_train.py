@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from raft_fast import cli
 from raft_fast.commands import train
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
@@ -31,7 +32,7 @@ def test_epochs_are_rounded_up_to_steps(epochs, rows, size, steps):
 
 def test_a_flag_for_the_length_overrides_the_recipes_and_two_are_refused(tmp_path):
     def steps(recipe, *flags):
-        return train.parse([str(recipe), *flags], "train").in_steps(64).steps
+        return cli.parse("train", [str(recipe), *flags]).in_steps(64).steps
 
     write_recipe(TrainConfig(data=tmp_path, epochs=3), by_epochs := tmp_path / "epochs.yaml")
     write_recipe(TrainConfig(data=tmp_path, steps=7), by_steps := tmp_path / "steps.yaml")
@@ -83,9 +84,9 @@ def test_classes_that_lose_every_row_are_named_with_the_remedies(settings, tmp_p
     rows = [{"question": "Which?", "answer": "pear"} | pair] * 9 + [{"question": "Which?", "answer": "melon"}]
     rows = [row | {"id": str(index), "system": f"{index}"} for index, row in enumerate(rows)]
     settings |= {"data": tiny.write_rows(tmp_path, rows)}
-    read_inputs(TrainConfig(**settings, unpaired="keep"))
-    assert "melon" not in caplog.text
     read_inputs(TrainConfig(**settings))
+    assert "melon" not in caplog.text
+    read_inputs(TrainConfig(**settings, unpaired="drop"))
     [warning] = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert all(text in warning for text in ("'melon'", "sample --fill-pairs", "--unpaired keep"))
     assert "pear" not in warning
