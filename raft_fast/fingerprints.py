@@ -32,6 +32,7 @@ _CONFIG_FILES = (
 )
 _VOCABULARY_FILES = "tokenizer.model", "vocab.json", "merges.txt"  # read only where there is no tokenizer.json
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"  # each may be sharded, with an index
+_NOT_CONTENT = "source", "task_question"  # of an Example
 
 
 def _short(checksums: object) -> str:
@@ -42,7 +43,7 @@ def _row_content(value: Any) -> Any:
     """Leaves out empty fields, so that a release can add one and still resume what an earlier one began."""
     if isinstance(value, ImageFile):
         return value.digest
-    return {name: content for name, content in vars(value).items() if content and name != "source"}
+    return {name: content for name, content in vars(value).items() if content and name not in _NOT_CONTENT}
 
 
 def of_rows(examples: Sequence[Example]) -> str:

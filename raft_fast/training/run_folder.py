@@ -35,7 +35,7 @@ def _content(value: Any) -> Any:
     """Leaves out empty fields, so that a release can add one and still resume what an earlier one began."""
     if isinstance(value, ImageFile):
         return value.digest
-    return {name: content for name, content in vars(value).items() if content and name != "source"}
+    return {name: content for name, content in vars(value).items() if content and name not in ("source", "task_question")}
 
 
 def fingerprint(examples: Sequence[Example]) -> str:
