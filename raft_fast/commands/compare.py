@@ -24,14 +24,17 @@ from raft_fast.commands.comparison.settings import (
 )
 from raft_fast.commands.eval import evaluate, read_eval_inputs
 from raft_fast.config import TrainConfig
+from raft_fast.data.splitting import group_numbers
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.files import exclusive_lock
 from raft_fast.inputs import ModelFit, read_inputs
 from raft_fast.judge import load_matcher
+from raft_fast.outputs import Outputs
 from raft_fast.recipes import check_adapter, read_recipe, settings_as_trained, with_given_length
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.results import find_results, read_lines
-from raft_fast.reporting.verdict import UNTRAINED, Outcome, compare_outcomes, opening_page
+from raft_fast.reporting.verdict import UNTRAINED, Outcome, compare_outcomes
+from raft_fast.reporting.verdict_page import opening_page
 from raft_fast.reporting.writing import write_report
 from raft_fast.settings import check_settings
 from raft_fast.training.run_folder import fingerprint
@@ -115,12 +118,16 @@ def _report(config: CompareConfig, rows: Rows, jobs: Sequence[_Job]) -> dict[str
     outcomes = {UNTRAINED: [Outcome(predictions(jobs[0].output))]}
     outcomes |= {method.title: [outcome(run.output) for run in seeds] for method, seeds in runs.items()}
     candidates = [method.title for method in runs if method.objective == "raft"]
-    results = compare_outcomes(outcomes, candidates, config.batch_size)
+    test = rows.splits["test"]
+    groups = dict(zip([row.id for row in test], group_numbers(test), strict=True))
+    results = compare_outcomes(outcomes, candidates, config.batch_size, groups)
     results |= {"training_rows": len(rows.splits["train"]), "warnings": rows.warnings}
 
     evaluations, curves = find_results([job.output for job in jobs if job.split != "validation"])
     tests = [result for result in evaluations if result.path.name == "test"]
-    write_report(config.output, with_names(tests), with_names(curves), page := opening_page(results))
+    write_report(
+        Outputs("compare"), config.output, with_names(tests), with_names(curves), page := opening_page(results)
+    )
     logger.info("\n%s\nsaved the report in %s", page, config.output / "report.md")
     return results
 

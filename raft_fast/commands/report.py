@@ -9,6 +9,7 @@ from tyro.conf import Positional
 from raft_fast.config import Settings
 from raft_fast.errors import UserError
 from raft_fast.files import check_writable
+from raft_fast.outputs import Outputs
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.results import find_results
 from raft_fast.reporting.writing import write_report
@@ -40,7 +41,7 @@ def report(config: ReportConfig) -> None:
     for run in runs:
         if run.recipe and len(run.metrics["train"]) < run.recipe.steps:
             logger.warning("warning: %s has %d of its %d steps", run.path, len(run.metrics["train"]), run.recipe.steps)
-    tables = write_report(config.output, compared, runs)
+    tables = write_report(Outputs("report"), config.output, compared, runs)
     logger.info("%s\nsaved the tables and plots in %s", tables, config.output)
 
 

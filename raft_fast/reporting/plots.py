@@ -1,32 +1,39 @@
 """The paper's figures: curves by step (Figures 3, 8 and 9), the beta sweep and output length (Figure 5)."""
 
+import io
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from raft_fast.objectives import OBJECTIVES
 from raft_fast.reporting.classes import Classes, confusion_counts
 from raft_fast.reporting.results import Result
 from raft_fast.reporting.tables import METRICS, classes_by_test_set, mean_and_spread, seeds_by_cell
 
-# file name: which curve, its metric, the axis's title and the factor that it is shown with
-_CURVES = {
-    "loss": ("train", "loss", "Training loss", 1),
-    "accuracy": ("validation", "accuracy", "Validation accuracy (%)", 100),
-    "rda": ("validation", "rda", "Validation RDA (%)", 100),
-    "margin": ("validation", "answer_margin", "Validation answer margin (nats)", 1),
+# file name: the metric, the axis's title and the factor that it is shown with
+_VALIDATION_CURVES = {
+    "accuracy": ("accuracy", "Validation accuracy (%)", 100),
+    "rda": ("rda", "Validation RDA (%)", 100),
+    "margin": ("answer_margin", "Validation answer margin (nats)", 1),
 }
 _MOST_PANELS_ACROSS = 4
 _SMOOTHED_SHARE, _FEWEST_SMOOTHED_PAIRS = 0.1, 32  # of a run's steps; in a window
 _MOST_CLASSES_PLOTTED, _MOST_CONFUSION_PANELS = 26, 12
 # More names cannot be read, and laying them out takes longer than all the rest.
 _MOST_METHODS_NAMED, _MOST_BETAS_MARKED = 40, 12
+
+
+def png(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    return picture.getvalue()
 
 
 def _wrapped(name: str) -> str:
@@ -77,7 +84,7 @@ def _curves(runs: Sequence[Result], section: str, metric: str, title: str, facto
                 values[run.data, run.method][step["step"]].append(step[metric] * factor)
     if not values:
         return None
-    figure, panels = _panels(sorted({data for data, _ in values}), "Step", title)
+    figure, panels = _panels(list(dict.fromkeys(data for data, _ in values)), "Step", title)
     methods = {method: index for index, method in enumerate(dict.fromkeys(run.method for run in runs))}
     lines = {}
     for (data, method), by_step in values.items():
@@ -98,25 +105,81 @@ def _curves(runs: Sequence[Result], section: str, metric: str, title: str, facto
     return figure
 
 
+def _loss_terms(runs: Sequence[Result]) -> dict[str, list[tuple[Result, str]]]:
+    """Returns {term: each run that has it, with its name among that run's metrics}."""
+    terms = defaultdict(list)
+    for run in runs:
+        assert run.recipe
+        objective = OBJECTIVES[run.recipe.objective]
+        if objective.imitates:
+            imitated = "answer" if objective.imitates == "answer" else "right trace"
+            averaged = "a token" if objective.averages_tokens or run.recipe.sft_average == "token" else "an example"
+            terms[f"SFT term on the {imitated}, nats {averaged}"].append((run, "sft_loss"))
+        if objective.prefers:
+            terms[f"{objective.title}'s reasoning term"].append((run, "reasoning_loss"))
+    return terms
+
+
+def _training_loss(runs: Sequence[Result]) -> Figure | None:
+    """A panel for each term. The totals cannot be compared: RAFT's holds a term that SFT's lacks."""
+    curves = []
+    for term, holders in _loss_terms(runs).items():
+        for run, metric in holders:
+            steps = [{"step": step["step"], "term": step.get(metric)} for step in run.metrics["train"]]
+            curves.append(replace(run, data=f"{term}\n{run.data}", metrics={"train": steps}))
+    return _curves(curves, "train", "term", "Training loss", 1)
+
+
+class _Accuracy(NamedTuple):
+    """In percent: the mean over seeds, and a standard deviation either way, within 0 and 100."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, seeds: Sequence[Result]) -> "_Accuracy":
+        mean, spread = mean_and_spread(seeds, "accuracy")
+        spread = spread or 0
+        return cls(100 * mean, 100 * max(mean - spread, 0), 100 * min(mean + spread, 1))
+
+
+def _plot_sweep(axes: Any, name: str, by_beta: Mapping[float, _Accuracy]) -> None:
+    betas = sorted(by_beta)
+    means, lows, highs = np.array([by_beta[beta] for beta in betas]).T
+    axes.errorbar(betas, means, [means - lows, highs - means], marker="o", capsize=3, label=name)
+    axes.set_xscale("log")
+    if len(betas) <= _MOST_BETAS_MARKED:
+        axes.set_xticks(betas, [f"{beta:g}" for beta in betas])
+        axes.set_xticks([], minor=True)
+
+
 def _beta_sweep(evaluations: Sequence[Result]) -> Figure | None:
-    """Evaluations of RAFT whose names differ only in their beta make one line."""
-    sweeps: dict[tuple[str, str], list[tuple[float, float, float]]] = defaultdict(list)
+    """Evaluations of RAFT whose names differ only in their beta make one line. SFT's accuracy is a level line."""
+    sweeps: dict[tuple[str, str], dict[float, _Accuracy]] = defaultdict(dict)
+    baselines: dict[str, dict[str, _Accuracy]] = defaultdict(dict)
     for (method, data), seeds in seeds_by_cell(evaluations, "accuracy").items():
-        if (recipe := seeds[0].recipe) and recipe.objective == "raft" and recipe.objective_beta:
-            mean, spread = mean_and_spread(seeds, "accuracy")
+        recipe = seeds[0].recipe
+        if recipe and recipe.objective == "sft":
+            baselines[data][method] = _Accuracy.of(seeds)
+        elif recipe and recipe.objective == "raft" and recipe.objective_beta:
             name = method.replace(f", beta {recipe.objective_beta}", "")
-            sweeps[data, name].append((recipe.objective_beta, 100 * mean, 100 * (spread or 0)))
-    if not (swept := {key: sorted(points) for key, points in sweeps.items() if len(points) > 1}):
+            sweeps[data, name][recipe.objective_beta] = _Accuracy.of(seeds)
+    swept = {key: by_beta for key, by_beta in sweeps.items() if len(by_beta) > 1}
+    if not swept:
         return None
     figure, panels = _panels(sorted({data for data, _ in swept}), "beta", METRICS["accuracy"][0])
-    for (data, name), points in swept.items():
-        betas = [beta for beta, *_ in points]
-        panels[data].errorbar(*zip(*points, strict=True), marker="o", capsize=3, label=name)
-        panels[data].set_xscale("log")
-        if len(betas) <= _MOST_BETAS_MARKED:
-            panels[data].set_xticks(betas, [f"{beta:g}" for beta in betas])
-            panels[data].set_xticks([], minor=True)
-        panels[data].legend()
+    for (data, name), by_beta in swept.items():
+        _plot_sweep(panels[data], name, by_beta)
+    for data, axes in panels.items():
+        for index, (name, accuracy) in enumerate(baselines[data].items()):
+            axes.axhline(accuracy.mean, color="gray", linestyle=["--", ":", "-."][index % 3], label=name)
+            axes.axhspan(accuracy.low, accuracy.high, color="gray", alpha=0.15, linewidth=0)
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(max(bottom, 0), min(top, 100))
+        for line in axes.lines:
+            line.set_clip_on(False)  # a point at 0% or 100% lies on the frame
+        axes.legend()
     return figure
 
 
@@ -167,11 +230,15 @@ def confusion(methods: Mapping[str, Sequence[Classes]]) -> Figure:
 
 def make_plots(evaluations: Sequence[Result], runs: Sequence[Result]) -> dict[str, Figure]:
     """Returns {file name: plot} for each plot that these results have data for."""
-    figures = {name: _curves(runs, *curve) for name, curve in _CURVES.items()}
-    figures |= {"training_rda": _training_rda(runs), "beta": _beta_sweep(evaluations)}
+    figures = {"loss": _training_loss(runs)}
+    for name, curve in _VALIDATION_CURVES.items():
+        figures[name] = _curves(runs, "validation", *curve)
+    figures["training_rda"] = _training_rda(runs)
+    figures["beta"] = _beta_sweep(evaluations)
     figures["output_length"] = _output_length(evaluations)
     for number, (data, methods) in enumerate(classes_by_test_set(evaluations).items(), 1):
         if len(methods) <= _MOST_CONFUSION_PANELS:
-            figures[f"confusion_{number}"] = figure = confusion(methods)
+            figure = confusion(methods)
             figure.suptitle(data)
+            figures[f"confusion_{number}"] = figure
     return {name: figure for name, figure in figures.items() if figure}

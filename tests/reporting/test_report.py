@@ -9,8 +9,7 @@ from raft_fast.evaluation.metrics import summarise
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.recipes import portable_settings
 from raft_fast.reporting.names import with_names
-from raft_fast.reporting.pictures import png
-from raft_fast.reporting.plots import make_plots
+from raft_fast.reporting.plots import make_plots, png
 from raft_fast.reporting.results import find_results
 from raft_fast.reporting.tables import markdown_tables
 from raft_fast.training.run_folder import RunFolder
@@ -39,7 +38,7 @@ def add_run(tmp_path):
         recipe = TrainConfig(data=tmp_path / task / f"{data}.jsonl", output=output, steps=2, **settings)
         (folder := RunFolder(output)).start(recipe)
         for step in (1, 2):
-            folder.append_metrics({"step": step, "loss": n_right / step, "rda": None})
+            folder.append_metrics({"step": step, "loss": 99, "sft_loss": n_right / step, "reasoning_loss": 0.5})
             folder.add_validation({"step": step} | metrics(n_right), [])
         if evaluated:
             asked = EvalConfig(
@@ -109,6 +108,25 @@ def test_the_plots_show_the_mean_over_seeds(add_run, tmp_path):
     assert figures["beta"].axes[0].lines[0].get_xydata().flatten() == pytest.approx([0.001, 90, 0.1, 30])
 
 
+def test_the_plots_set_like_beside_like(add_run, tmp_path):
+    for seed, n_right in enumerate((0, 0, 3)):
+        add_run(n_right, beta=0.1, seed=seed)
+    add_run(10, beta=1.0)
+    add_run(4, objective="sft")
+    add_run(2, objective="cot")
+    figures = make_plots(*map(with_names, find_results([tmp_path / "runs"])))
+    panels = {axes.get_title().partition("\n")[0]: axes.lines for axes in figures["loss"].axes}
+    assert {term: [line.get_ydata()[0] for line in lines] for term, lines in panels.items()} == {
+        "SFT term on the answer, nats an example": [4, 1, 10],
+        "SFT term on the right trace, nats an example": [2],
+        "RAFT's reasoning term": [0.5, 0.5],
+    }
+    [axes] = figures["beta"].axes
+    assert [line.get_ydata()[0] for line in axes.lines if line.get_label() == "SFT"] == [40]
+    assert axes.collections[0].get_segments()[0][:, 1] == pytest.approx([0, 10 + 300**0.5])
+    assert axes.get_ylim() == (0, 100)
+
+
 def test_a_label_stays_text_and_a_run_without_an_evaluation_shows_its_validation(add_run, tmp_path):
     add_run(5, evaluated=False, label="=1+1 | <b>$\\bad$")
     assert "| birds/traces (in training) |\n| --- | --- |\n| =1+1 \\| \\<b\\>\\$\\\\bad\\$ | 50.0" in report(tmp_path)
@@ -162,7 +180,7 @@ def test_a_report_replaces_only_an_earlier_report(add_run, tmp_path, capsys):
     report(tmp_path)
     (tmp_path / "report/report.md").write_text("My notes")
     assert run_command("report", [str(tmp_path / "runs"), "--output", str(tmp_path / "report")]) == 1
-    assert "report.md was not written by" in capsys.readouterr().err
+    assert "report.md has changed since" in capsys.readouterr().err
     assert (tmp_path / "report/report.md").read_text() == "My notes"
 
 

@@ -1,24 +1,44 @@
 """The verdict, on made-up results whose true effect is known."""
 
+import functools
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from scipy import stats
 
+from raft_fast.errors import UserError
+from raft_fast.reporting import paired
 from raft_fast.reporting.paired import paired_difference
-from raft_fast.reporting.verdict import Outcome, compare_outcomes, opening_page
+from raft_fast.reporting.verdict import Outcome, compare_outcomes
+from raft_fast.reporting.verdict_page import advice, opening_page
 
 N_TRIALS = 400
+GROUPS = {
+    "40 of 10": [10] * 40,
+    "8 of 50": [50] * 8,
+    "3 of 50": [50] * 3,
+    "1 to 20": list(range(1, 21)),
+    "one large": [200] + [1] * 100,
+    "long tail": [200 // rank for rank in range(1, 41)],
+}
 
 
-def made_up(rng, effect, n_rows=600, n_seeds=3, seed_spread=0.0, row_spread=0.0, shared=0.7):
-    """Returns two methods' marks. Rows differ in difficulty, and the effect differs by row and by seed."""
-    base = rng.uniform(0.3, 0.7, n_rows)
-    gain = effect + rng.normal(0, seed_spread, (n_seeds, 1)) + rng.choice([-row_spread, row_spread], n_rows)
-    luck = rng.random((2, n_seeds, n_rows))
-    own_luck = np.where(rng.random((n_seeds, n_rows)) < shared, luck[0], luck[1])
-    return own_luck < base + gain, luck[0] < base
+@pytest.fixture(autouse=True)
+def look_up_each_quantile_once(monkeypatch):
+    monkeypatch.setattr(paired, "_critical_value", functools.cache(paired._critical_value))
+
+
+def made_up(rng, effect, sizes=(1,) * 600, n_seeds=3, seed_spread=0.0, group_spread=0.0, shared=0.7):
+    """Returns two methods' marks, and the groups. Rows differ in difficulty, and the effect by group and by seed."""
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    base = rng.uniform(0.3, 0.7, len(groups))
+    of_group = rng.choice([-group_spread, group_spread], len(sizes))
+    gain = effect + rng.normal(0, seed_spread, (n_seeds, 1)) + of_group[groups]
+    luck = rng.random((2, n_seeds, len(groups)))
+    own_luck = np.where(rng.random(luck[0].shape) < shared, luck[0], luck[1])
+    return own_luck < base + gain, luck[0] < base, groups
 
 
 @pytest.mark.parametrize(
@@ -26,42 +46,100 @@ def made_up(rng, effect, n_rows=600, n_seeds=3, seed_spread=0.0, row_spread=0.0,
     [
         {},
         {"seed_spread": 0.05},
-        {"row_spread": 0.25},
+        {"group_spread": 0.25},
         {"seed_spread": 0.02, "n_seeds": 5},
-        {"n_rows": 20, "shared": 0.95},
+        {"sizes": [1] * 20, "shared": 0.95},
+        {"sizes": GROUPS["long tail"], "group_spread": 0.2},
     ],
 )
 @pytest.mark.parametrize("effect", [0, 0.05])
-def test_the_interval_holds_the_true_effect_and_so_seldom_finds_one_that_is_not_there(effect, noise):
+def test_the_interval_holds_the_true_effect(effect, noise):
     rng = np.random.default_rng(0)
     found = [paired_difference(*made_up(rng, effect, **noise)) for _ in range(N_TRIALS)]
     n_missed = sum(not each.low <= effect <= each.high for each in found)
     assert n_missed <= stats.binom.ppf(0.99, N_TRIALS, 0.05)
 
 
-@pytest.mark.parametrize(("effect", "verdict"), [(0.05, "better"), (-0.05, "worse")])
-def test_a_thousand_rows_find_five_points_with_the_usual_power(effect, verdict):
+@pytest.mark.parametrize("seeds", [{"n_seeds": 2}, {"n_seeds": 3}, {"n_seeds": 5, "seed_spread": 0.05}])
+@pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
+def test_grouped_rows_give_at_most_five_percent_false_findings(sizes, seeds):
     rng = np.random.default_rng(0)
-    verdicts = Counter(paired_difference(*made_up(rng, effect, 1000)).verdict for _ in range(N_TRIALS))
+    n_found = n_found_over_rows = 0
+    for _ in range(N_TRIALS):
+        first, second, groups = made_up(rng, 0, sizes, group_spread=0.25, **seeds)
+        n_found += paired_difference(first, second, groups).verdict != "can't tell"
+        n_found_over_rows += paired_difference(first, second, np.arange(len(groups))).verdict != "can't tell"
+    assert n_found <= 0.05 * N_TRIALS < n_found_over_rows
+
+
+@pytest.mark.parametrize(
+    ("sizes", "effect", "verdict"),
+    [([1] * 1000, 0.05, "better"), ([1] * 1000, -0.05, "worse"), (GROUPS["40 of 10"], 0.1, "better")],
+)
+def test_a_real_effect_is_found_with_the_usual_power(sizes, effect, verdict):
+    rng = np.random.default_rng(0)
+    verdicts = Counter(paired_difference(*made_up(rng, effect, sizes)).verdict for _ in range(N_TRIALS))
     assert verdicts[verdict] > 0.8 * N_TRIALS and verdicts.keys() <= {verdict, "can't tell"}
 
 
+@pytest.mark.parametrize("size", [1, 7])
 @pytest.mark.parametrize("n_won", range(9))
-def test_a_few_disagreements_count_as_in_mcnemars_exact_test(n_won):
-    """The seeds agree, so they add nothing: they are not three times the rows."""
-    difference = paired_difference([[row < n_won for row in range(100)]] * 3, [[False] * 100] * 3)
+def test_a_few_disagreements_count_as_in_mcnemars_exact_test(n_won, size):
+    """The seeds agree, and so do the rows of a group, so neither adds anything."""
+    groups = np.repeat(np.arange(100), size)
+    difference = paired_difference([groups < n_won] * 3, [groups < 0] * 3, groups)
     assert (difference.verdict == "better") == (2 * 0.5**n_won < 0.05)
     assert difference.low < difference.mean == pytest.approx(n_won / 100)
 
 
-def test_one_seed_gives_no_verdict():
-    assert paired_difference([[True] * 100], [[False] * 100]).verdict == "can't tell"
+def test_one_seed_or_one_group_gives_no_verdict():
+    assert paired_difference([[True] * 100], [[False] * 100], range(100)).verdict == "can't tell"
+    assert paired_difference([[True] * 100] * 3, [[False] * 100] * 3, [0] * 100).verdict == "can't tell"
+
+
+SINGLE_ROWS = {str(row): row for row in range(100)}
 
 
 def outcome(n_right, n_valid=0, likelihood=-1.0, tokens=100.0):
-    rows = [{"correct": row < n_right, "output": str(row < n_right), "output_tokens": 3} for row in range(100)]
+    rows = [
+        {"id": str(row), "correct": row < n_right, "output": str(row < n_right), "output_tokens": 3}
+        for row in range(100)
+    ]
     validation = [{"correct": row < n_valid, "answer_logprob": likelihood} for row in range(10)]
     return Outcome(rows, validation, [{"examples_per_second": 200 / tokens, "tokens_per_second": 50, "sft_loss": 0.5}])
+
+
+def against_sft(raft, groups=SINGLE_ROWS):
+    outcomes = {"Untrained": [outcome(10)], "SFT": [outcome(50)] * 2, "RAFT": [raft] * 2}
+    return compare_outcomes(outcomes, ["RAFT"], 4, groups)
+
+
+def test_answers_are_paired_by_row_and_those_to_other_rows_are_refused():
+    same = outcome(50)
+    difference = against_sft(replace(same, test=same.test[::-1]))["methods"]["RAFT"]["against_sft"]
+    assert (difference["won"], difference["lost"], difference["different"]) == (0, 0, 0)
+    with pytest.raises(UserError, match="the predictions of RAFT are not for"):
+        against_sft(replace(same, test=[same.test[1], *same.test[1:]]))
+
+
+def test_one_group_that_is_won_is_no_finding_and_the_page_counts_the_groups():
+    assert against_sft(outcome(60))["verdict"] == "better"
+    page = opening_page(against_sft(outcome(60), {name: row // 10 for name, row in SINGLE_ROWS.items()}))
+    assert "**Can't tell" in page and "over the 10 group(s) of the 100 test rows and 2 seeds" in page
+
+
+@pytest.mark.parametrize(
+    ("n_right", "words"),
+    [
+        (80, "RAFT, which is the more"),
+        (51, "RAFT, which is ahead"),
+        (50, "SFT, which has as"),
+        (20, "SFT, which is the"),
+    ],
+)
+def test_the_advice_names_the_more_accurate_method_and_keeps_a_path_as_text(n_right, words):
+    text = advice(against_sft(outcome(n_right)) | {"trained": "```\n<b>"}, "raft-fast export")
+    assert words in text and "\n    ```\n    <b>\n" in text
 
 
 @pytest.mark.parametrize(
@@ -75,6 +153,6 @@ def outcome(n_right, n_valid=0, likelihood=-1.0, tokens=100.0):
 def test_the_verdict_is_about_the_beta_that_the_validation_rows_chose(low, high, words):
     outcomes = {"Untrained": [outcome(10)], "SFT": [outcome(50)] * 2}
     outcomes |= {"low": [outcome(*low, tokens=300)] * 2, "high": [outcome(*high, tokens=300)] * 2}
-    page = opening_page(compare_outcomes(outcomes, ["low", "high"], batch_size=4))
+    page = opening_page(compare_outcomes(outcomes, ["low", "high"], 4, SINGLE_ROWS))
     assert page.split("\n\n")[1].startswith(words[0])
     assert [each for each in words if each not in page] == []
