@@ -9,12 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import tyro
-
 from raft_fast.commands.comparison.folder import ComparisonFolder
 from raft_fast.commands.comparison.rows import Rows, read_splits
 from raft_fast.commands.comparison.settings import (
-    DEFAULTS,
     CompareConfig,
     Method,
     check_comparable,
@@ -30,7 +27,7 @@ from raft_fast.files import exclusive_lock
 from raft_fast.inputs import ModelFit, read_inputs
 from raft_fast.judge import load_matcher
 from raft_fast.outputs import Outputs
-from raft_fast.recipes import check_adapter, read_recipe, settings_as_trained, with_given_length
+from raft_fast.recipes import check_adapter
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.results import find_results, read_lines
 from raft_fast.reporting.verdict import UNTRAINED, Outcome, compare_outcomes
@@ -43,24 +40,6 @@ if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks
 
 logger = logging.getLogger(__name__)
-
-
-def parse(arguments: Sequence[str], program: str) -> CompareConfig:
-    """Returns the flags over the recipe, over how the adapter was trained, over the defaults."""
-    flags = list(arguments)
-    recipe = read_recipe(Path(flags.pop(0))) if flags and not flags[0].startswith("-") else TrainConfig()
-    # A recipe is of one run, so its beta and its folder are not the comparison's.
-    given = {name: value for name, value in recipe if name in recipe.model_fields_set - {"beta", "output"}}
-
-    def over(settings: dict[str, Any]) -> CompareConfig:
-        default = CompareConfig(**DEFAULTS | settings | given)
-        config = tyro.cli(CompareConfig, prog=f"{program} [RECIPE.yaml]", args=flags, default=default)
-        length = with_given_length(config, {flag[2:].partition("=")[0] for flag in flags if flag.startswith("--")})
-        return config.model_copy(update={"epochs": length.epochs})
-
-    if not (config := over({})).adapter:
-        return config
-    return over({name: value for name, value in settings_as_trained(config.adapter).items() if name != "reasoning"})
 
 
 @dataclass(frozen=True)
@@ -77,9 +56,8 @@ class _Job:
 
 
 def _runs(config: CompareConfig) -> dict[Method, list[TrainConfig]]:
-    files = [ComparisonFolder(config).rows(split) for split in ("train", "validation")]
     seeds = range(config.seed, config.seed + config.seeds)
-    return {method: [training_config(config, method, seed, *files) for seed in seeds] for method in methods_of(config)}
+    return {method: [training_config(config, method, seed) for seed in seeds] for method in methods_of(config)}
 
 
 def _jobs(config: CompareConfig, rows: Rows) -> list[_Job]:
@@ -98,7 +76,7 @@ def _do(job: _Job, config: CompareConfig, ranks: "Ranks", show_progress: bool) -
     if job.run and job.trains:
         train(job.run, read_inputs(job.run), ranks, show_progress)
     else:
-        settings = evaluation_config(config, job.run, ComparisonFolder(config).rows(job.split), job.output)
+        settings = evaluation_config(config, job.run, job.split)
         likelihoods = config.likelihoods or job.split == "validation"
         evaluate(settings, read_eval_inputs(settings), ranks, show_progress, likelihoods)
     gc.collect()  # an engine's hooks and its model refer to each other, and the next needs the memory

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -11,10 +11,12 @@ from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.recipes import answers_with_reasoning
+from raft_fast.settings import unused_settings
 from raft_fast.training.run_folder import RunFolder
 
-DEFAULTS: dict[str, Any] = {"output": Path("runs/compare"), "unpaired": "keep"}  # where they differ from `train`'s
 _BETAS = 0.001, 0.1, 1.0
+_HELD_OUT_SHARE = 0.2
+_Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class CompareConfig(TrainConfig):
@@ -23,26 +25,43 @@ class CompareConfig(TrainConfig):
     It takes the flags of `train`, and its recipe as an optional first argument. The same command resumes.
     """
 
+    not_from_recipe: ClassVar[tuple[str, ...]] = ("beta", "output")  # a recipe is of one run
+
+    output: Path = Path("runs/compare")
+    """The folder for the report, the rows and the runs. If it holds this comparison, only what is missing is done."""
+    overwrite: bool = False
+    """Replace a comparison in that folder that has other settings or training rows."""
+    dry_run: bool = False
+    """Check the data and print the runs and their epochs, without loading weights or writing anything."""
     test_data: DataPaths | None = None
-    """The rows that the verdict is about: files, folders of image classes or Hub names."""
+    """The rows that the verdict is about: files, folders of image classes or Hub names. By default, part of --data."""
+    test_share: _Share = _HELD_OUT_SHARE
+    """Without --test-data, the share of --data that is held out for the verdict."""
     seeds: PositiveInt = 3
     """Runs of each method, with the seeds from --seed on."""
     betas: tuple[PositiveFloat, ...] = ()
     """RAFT's betas to choose among, on the validation rows. By default --beta if given, or else 0.001, 0.1 and 1."""
     objectives: tuple[ObjectiveName, ...] = ()
     """Further methods to set beside SFT and RAFT, each with its own usual beta."""
-    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    validation_share: _Share = _HELD_OUT_SHARE
     """Without --eval-data, the share of --data that is held out to choose beta, and that no method trains on."""
     likelihoods: bool = True
     """On the test rows, also measure RDA and the answers' likelihoods. The verdict needs neither."""
 
     @property
     def raft_betas(self) -> list[float]:
-        return sorted(set(self.betas or (_BETAS if self.beta is None else [self.beta])))
+        if self.betas:
+            return sorted(set(self.betas))
+        if self.beta is not None:
+            return [self.beta]
+        return list(_BETAS)
 
     @property
     def needs_validation(self) -> bool:
         return len(self.raft_betas) > 1 or self.eval_every > 0
+
+    def rows_file(self, split: str) -> Path:
+        return self.output / "rows" / f"{split}.jsonl"
 
 
 @dataclass(frozen=True)
@@ -52,65 +71,88 @@ class Method:
 
     @property
     def title(self) -> str:
-        return OBJECTIVES[self.objective].title + ("" if self.beta is None else f" at beta {self.beta:g}")
+        title = OBJECTIVES[self.objective].title
+        if self.beta is None:
+            return title
+        return f"{title} at beta {self.beta:g}"
 
     @property
     def folder(self) -> str:
-        return self.objective + ("" if self.beta is None else f"-{self.beta:g}")
+        if self.beta is None:
+            return self.objective
+        return f"{self.objective}-{self.beta:g}"
 
 
 def methods_of(config: CompareConfig) -> list[Method]:
-    others = [name for name in dict.fromkeys(config.objectives) if name not in ("sft", "raft")]
-    return [Method("sft"), *(Method("raft", beta) for beta in config.raft_betas), *map(Method, others)]
+    methods = [Method("sft")]
+    for beta in config.raft_betas:
+        methods.append(Method("raft", beta))
+    for objective in dict.fromkeys(config.objectives):
+        if objective not in ("sft", "raft"):
+            methods.append(Method(objective))
+    return methods
 
 
 def check_comparable(config: CompareConfig) -> None:
-    refusals = {
-        "give the training rows as --data": not config.data,
-        "give the rows to judge by as --test-data": not config.test_data,
-        "SFT and RAFT are always compared; add others with --objectives": config.objective != "raft",
-        "give --beta or --betas, not both": config.betas and config.beta is not None,
-        "--label would give every method one name": config.label,
-        "the verdict is about accuracy, which --no-generate leaves out": not config.generate,
-        "--simpo-gamma needs --objectives simpo": "simpo" not in config.objectives
-        and config.simpo_gamma != TrainConfig().simpo_gamma,
-    }
-    for refusal in filter(refusals.get, refusals):
-        raise UserError(refusal)
+    """Refuses the settings that a comparison cannot obey."""
+    if not config.data:
+        raise UserError("give the rows as --data")
+    if config.objective != "raft":
+        raise UserError("SFT and RAFT are always compared; add others with --objectives")
+    if config.betas and config.beta is not None:
+        raise UserError("give --beta or --betas, not both")
+    if config.test_data and config.test_share != _HELD_OUT_SHARE:
+        raise UserError("give --test-data or --test-share, not both")
+    if config.label:
+        raise UserError("--label would give every method one name")
+    if not config.generate:
+        raise UserError("the verdict is about accuracy, which --no-generate leaves out")
+    if "simpo" not in config.objectives and config.simpo_gamma != TrainConfig().simpo_gamma:
+        raise UserError("--simpo-gamma needs --objectives simpo")
+    folders = {method.folder for method in methods_of(config)}
+    if len(folders) < len(methods_of(config)):
+        raise UserError("two of --betas agree in their first six digits, which name their runs")
 
 
 def _shared(config: CompareConfig, kind: type[TrainConfig | EvalConfig]) -> dict[str, Any]:
-    """The runs read the comparison's own canonical files, so the way to read the user's does not go along."""
-    return {name: value for name, value in config if name in kind.model_fields.keys() - DataConfig.model_fields.keys()}
+    """Returns the settings that `kind` has too. The way to read the user's files is left out: runs name rows/."""
+    names = kind.model_fields.keys() - DataConfig.model_fields.keys()
+    return {name: value for name, value in config if name in names}
 
 
-def training_config(config: CompareConfig, method: Method, seed: int, data: Path, validation: Path) -> TrainConfig:
+def training_config(config: CompareConfig, method: Method, seed: int) -> TrainConfig:
     """Returns the settings of one run. Those that its objective has no use for go back to their defaults."""
-    objective, settings = OBJECTIVES[method.objective], _shared(config, TrainConfig)
-    applies = {
-        "without": method.objective == "raft",
-        "reward": method.objective == "raft",
-        "swap_pairs": method.objective != "sft",
-        "simpo_gamma": method.objective == "simpo",
-        "sft_average": objective.imitates and not objective.averages_tokens,
-        "negatives": objective.prefers,
-        "unpaired": method.objective == "raft",
-    }
-    settings = {name: value for name, value in settings.items() if applies.get(name, True)}
-    settings |= {"objective": method.objective, "beta": method.beta, "seed": seed, "data": data, "overwrite": True}
-    settings["eval_data"] = validation if config.eval_every else None
+    settings = _shared(config, TrainConfig)
+    for name in unused_settings(method.objective):
+        del settings[name]
+    settings.update(objective=method.objective, beta=method.beta, seed=seed, overwrite=True)
+    settings["data"] = config.rows_file("train")
+    settings["eval_data"] = None
+    if config.eval_every:
+        settings["eval_data"] = config.rows_file("validation")
     settings["output"] = config.output / "runs" / method.folder / f"seed-{seed}"
     return TrainConfig(**settings)
 
 
-def evaluation_config(config: CompareConfig, run: TrainConfig | None, data: Path, output: Path) -> EvalConfig:
+def trained_weights(run: TrainConfig) -> Path:
+    """Returns the folder of the run's weights that are evaluated."""
+    folder = RunFolder(run.output)
+    if run.eval_every:
+        return folder.best
+    if run.full_fine_tuning:
+        return folder.model
+    return folder.adapter
+
+
+def evaluation_config(config: CompareConfig, run: TrainConfig | None, split: str) -> EvalConfig:
     """Returns the settings that evaluate a run's result, or with None the model that the runs start from."""
     settings = _shared(config, EvalConfig)
-    settings.update(data=data, output=output, overwrite=True)
-    settings["shard"] = config.shard_weights == "always"
-    if run:
-        folder = RunFolder(run.output)
-        trained = folder.best if run.eval_every else folder.model if run.full_fine_tuning else folder.adapter
-        settings |= {"model": str(trained)} if run.full_fine_tuning else {"adapter": trained}
-        settings["reasoning"] = answers_with_reasoning(run)
+    settings.update(data=config.rows_file(split), overwrite=True, shard=config.shard_weights == "always")
+    if run is None:
+        return EvalConfig(**settings | {"output": config.output / "runs" / "untrained" / split})
+    settings.update(output=run.output / split, reasoning=answers_with_reasoning(run))
+    if run.full_fine_tuning:
+        settings["model"] = str(trained_weights(run))
+    else:
+        settings["adapter"] = trained_weights(run)
     return EvalConfig(**settings)
