@@ -1,19 +1,15 @@
 """The entry point: `python -m evidence --help`."""
 
-import logging
-import warnings
 from pathlib import Path
 from typing import Literal, get_args
 
 import tyro
 
 from evidence import plots, tasks
-from evidence.commands import Commands
 from evidence.parity import Parity
 from evidence.recording import Experiment, record
 from evidence.rounding import Rounding
-from raft_fast.engine.ranks import join_ranks
-from raft_fast.errors import UserError
+from raft_fast import UserError
 
 Name = Literal["commonsenseqa", "gsm8k", "grocery", "parity", "rounding"]
 _PLOTS = {
@@ -52,16 +48,12 @@ def main(
     for name, source in {"commonsenseqa": commonsenseqa, "gsm8k": gsm8k, "grocery": grocery}.items():
         if name in only:
             experiments[name] = getattr(tasks, name)(needed(source, name))
-    with join_ranks() as ranks:
-        for name in only:
-            record(experiments[name], _PLOTS.get(name), Commands(ranks), output / name, results)
-            print(f"saved the results of {name} in {results}")
+    for name in only:
+        record(experiments[name], _PLOTS.get(name), output / name, results)
+        print(f"saved the results of {name} in {results}")
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("raft_fast").setLevel(logging.INFO)
-    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     try:
         tyro.cli(main, prog="python -m evidence")
     except UserError as error:

@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from evidence.commands import Commands
+import raft_fast
+from evidence.running import EXECUTION, command
 from evidence.summaries import Record, evaluated, read_lines
 from evidence.traces import Published, Sampled
 
@@ -19,6 +20,11 @@ def _seeds(method: Path) -> list[Path]:
     return sorted(path for path in method.glob("seed-*") if path.is_dir())
 
 
+def _score_traces(output: Path, **settings: object) -> None:
+    if not (output / "metrics.json").exists():
+        raft_fast.evaluate(output=output, generate=False, startup_check=False, **EXECUTION, **settings)
+
+
 @dataclass(frozen=True)
 class Comparison:
     """`compare` holds the flags of that command."""
@@ -26,16 +32,17 @@ class Comparison:
     rows: Sampled | Published
     compare: Record
 
-    def run(self, commands: Commands, folder: Path) -> None:
-        self.rows.run(commands, folder)
+    def run(self, folder: Path) -> None:
+        self.rows.run(folder)
         held_out = {"test_data": folder / "rows/test.jsonl", "eval_data": folder / "rows/validation.jsonl"}
-        settings = {"data": folder / "traces.jsonl", "likelihoods": False, **held_out, **self.compare}
-        runs = commands.compare(folder / "compare", **settings) / "runs"
+        settings = {"data": folder / "traces.jsonl", "output": folder / "compare", "likelihoods": False}
+        command("compare", EXECUTION | settings | held_out | self.compare)
+        runs = folder / "compare/runs"
         # SFT's own metrics have no RDA, since it runs no traces.
         for name, pairs in _pairs(folder).items():
-            commands.score_traces(folder / name / "untrained/seed-0", data=pairs, model=self.compare["model"])
+            _score_traces(folder / name / "untrained/seed-0", data=pairs, model=self.compare["model"])
             for adapter in sorted(runs.glob("*/seed-*/adapter")):
-                commands.score_traces(folder / name / adapter.parent.relative_to(runs), data=pairs, adapter=adapter)
+                _score_traces(folder / name / adapter.parent.relative_to(runs), data=pairs, adapter=adapter)
 
     def summary(self, folder: Path) -> Record:
         summary = self.rows.summary(folder)

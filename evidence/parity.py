@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from evidence.commands import Commands
+from evidence.running import train_unless_finished
 from evidence.summaries import Record, read_lines
 from raft_fast.files import write_json_lines
 from reference import tiny, trainer
@@ -17,13 +17,13 @@ class Parity:
     lr: float = 1e-3
     betas: tuple[float, ...] = (0.001, 1.0)
 
-    def run(self, commands: Commands, folder: Path) -> None:
+    def run(self, folder: Path) -> None:
         model = tiny.save_model("qwen2_5_vl", folder / "model")
         adapter = trainer.save_random_adapter(model, folder / "adapter")
         rows = tiny.rows([["a.png"], ["b.png", "c.png"], [], ["a.png"]])
         data = tiny.write_rows(folder, rows)
         for beta in self.betas:
-            commands.train(
+            train_unless_finished(
                 folder / f"fast-{beta:g}",
                 model=model,
                 adapter=adapter,
@@ -35,7 +35,8 @@ class Parity:
                 warmup_ratio=0.5 / self.steps,  # one step, as the reference has
                 beta=beta,
             )
-            if not (history := folder / f"plain-{beta:g}.jsonl").exists():
+            history = folder / f"plain-{beta:g}.jsonl"
+            if not history.exists():
                 write_json_lines(history, trainer.PlainRaft(model, adapter, data).train(self.steps, self.lr, beta))
 
     def summary(self, folder: Path) -> Record:

@@ -10,13 +10,13 @@ from typing import Protocol
 from matplotlib.figure import Figure
 
 from benchmarks.measuring import machine
-from evidence.commands import Commands
 from evidence.summaries import Record
+from raft_fast import UserError
 from raft_fast.files import write_whole
 
 
 class Experiment(Protocol):
-    def run(self, commands: Commands, folder: Path) -> None: ...
+    def run(self, folder: Path) -> None: ...
 
     def summary(self, folder: Path) -> Record: ...
 
@@ -33,15 +33,18 @@ def _recipe(design: object) -> Record:
     return {name: _recipe(value) if is_dataclass(value) else value for name, value in given.items()}
 
 
-def record(
-    experiment: Experiment, plot: Callable[[Record], Figure] | None, commands: Commands, folder: Path, results: Path
-) -> None:
+def record(experiment: Experiment, plot: Callable[[Record], Figure] | None, folder: Path, results: Path) -> None:
     """Writes NAME.json, and the plot as NAME.png, to `results`, where NAME is that of the runs' `folder`."""
-    if not (started := folder / "origin.json").exists():
-        write_whole(started, json.dumps(origin()).encode())
-    experiment.run(commands, folder)
+    recipe = json.loads(json.dumps(_recipe(experiment)))
+    origin_file = folder / "origin.json"
+    if not origin_file.exists():
+        write_whole(origin_file, json.dumps(origin() | {"recipe": recipe}).encode())
+    started = json.loads(origin_file.read_text())
+    if started.get("recipe") != recipe:
+        raise UserError(f"{folder} was made with other settings; choose another --output")
+    experiment.run(folder)
     summary = experiment.summary(folder)
-    recorded = json.loads(started.read_text()) | {"recipe": _recipe(experiment), "results": summary}
+    recorded = started | {"results": summary}
     write_whole(results / f"{folder.name}.json", f"{json.dumps(recorded)}\n".encode())
     if plot:
         plot(summary).savefig(results / f"{folder.name}.png", dpi=90)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from evidence.commands import Commands
+from evidence.running import train_unless_finished
 from evidence.summaries import Record, over_seeds, read_lines
 from raft_fast.files import write_json_lines
 from reference import tiny
@@ -67,12 +67,15 @@ class Rounding:
     lr: float = 1e-2
     distractors: str = "ghjklmnp"
 
-    def run(self, commands: Commands, folder: Path) -> None:
-        model, rows = tiny.save_model("llama", folder / "model"), _rows(self.distractors)
-        write_json_lines(training := folder / "train.jsonl", rows[::2])
-        write_json_lines(held_out := folder / "held-out.jsonl", rows[1::2])
+    def run(self, folder: Path) -> None:
+        model = tiny.save_model("llama", folder / "model")
+        rows = _rows(self.distractors)
+        training = folder / "train.jsonl"
+        held_out = folder / "held-out.jsonl"
+        write_json_lines(training, rows[::2])
+        write_json_lines(held_out, rows[1::2])
         for seed, (name, method) in itertools.product(range(self.seeds), METHODS.items()):
-            commands.train(
+            train_unless_finished(
                 folder / f"{name}-seed-{seed}",
                 model=model,
                 data=training,

@@ -8,8 +8,8 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from evidence.commands import Commands
-from evidence.shared_tower import shared_tower
+import raft_fast
+from evidence.running import command
 from evidence.summaries import Record, read_lines
 from raft_fast.files import write_json_lines
 
@@ -26,16 +26,17 @@ class Sampled:
     system: str | None = None  # a short one saves the tokens of the model's own
     lists_choices: bool = True
 
-    def run(self, commands: Commands, folder: Path) -> None:
+    def run(self, folder: Path) -> None:
         changes: Record = {"system": self.system} | ({} if self.lists_choices else {"choices": []})
-        for split in commands.prepare(folder / "splits", source=self.source, **self.prepare).glob("*.jsonl"):
+        splits = folder / "splits"
+        command("prepare", {"source": self.source, "output": splits, "overwrite": True} | self.prepare)
+        for split in splits.glob("*.jsonl"):
             write_json_lines(folder / "rows" / split.name, (row | changes for row in read_lines(split)))
         templates = {name: folder / f"{name}.txt" for name in ("template", "fill_template")}
         for name, path in templates.items():
             path.write_text(getattr(self, name))
         settings = {"data": folder / "rows/train.jsonl", "fill_pairs": True, **templates, **self.sample}
-        with shared_tower(folder / "teacher-tiles"):
-            commands.sample(folder / "traces.jsonl", **settings)
+        raft_fast.sample(output=folder / "traces.jsonl", **settings)
 
     def summary(self, folder: Path) -> Record:
         return {"teacher": json.loads((folder / "traces.jsonl.summary.json").read_text())}
@@ -52,7 +53,7 @@ class Published:
     test: int
     system: str | None = None
 
-    def run(self, commands: Commands, folder: Path) -> None:
+    def run(self, folder: Path) -> None:
         rng, sides = random.Random(0), ("positives", "negatives")
         rows: list[Record] = [row | {"system": self.system} for row in read_lines(self.source)]
         # One pair a row, so that training RDA is of the pairs trained on.

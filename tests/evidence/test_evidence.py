@@ -2,33 +2,31 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-import torch
 from PIL import Image
 
 from evidence import plots, tasks
 from evidence.__main__ import main
-from evidence.commands import Commands
 from evidence.comparison import Comparison
 from evidence.parity import Parity
 from evidence.recording import record
 from evidence.rounding import Rounding
-from evidence.shared_tower import shared_tower
 from evidence.summaries import over_seeds, read_lines
 from evidence.traces import Published
 from raft_fast.errors import UserError
 from raft_fast.files import write_json_lines
 from raft_fast.teacher.prompts import Completion, Reply
-from reference import tiny, trainer
+from reference import tiny
 
 
 @pytest.fixture
-def rehearse(ranks, tmp_path, monkeypatch):
-    monkeypatch.setattr("evidence.commands.gc.collect", lambda: 0)  # it would take longer than the runs
+def rehearse(tmp_path, monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # it would take longer than the runs
 
     def run(experiment, plot):
-        record(experiment, plot, Commands(ranks), tmp_path / "trial", tmp_path / "results")
+        record(experiment, plot, tmp_path / "trial", tmp_path / "results")
         with Image.open(tmp_path / "results/trial.png") as image:
             assert image.width > image.height
         return json.loads((tmp_path / "results/trial.json").read_text())["results"]
@@ -71,7 +69,7 @@ def test_published_solutions_are_split_into_rows_that_share_no_question(tmp_path
         for size in range(1, 21)
     ]
     write_json_lines(tmp_path / "all.jsonl", rows)
-    Published(tmp_path / "all.jsonl", training=2, held_out_pairs=3, validation=4, test=11).run(None, tmp_path)
+    Published(tmp_path / "all.jsonl", training=2, held_out_pairs=3, validation=4, test=11).run(tmp_path)
     names = "traces", "rows/pairs", "rows/validation", "rows/test"
     splits = [read_lines(tmp_path / f"{name}.jsonl") for name in names]
     assert [len(split) for split in splits] == [2, 3, 4, 11]
@@ -81,20 +79,26 @@ def test_published_solutions_are_split_into_rows_that_share_no_question(tmp_path
     assert all(len(row["positives"]) == len(row["negatives"]) == 1 for row in pairs)
 
 
-@torch.no_grad()
-def test_the_shared_tower_gives_what_the_tower_does(tiny_model, tmp_path):
-    model, pixels = trainer.stock_model(tiny_model("smolvlm")[0]), torch.randn(3, 1, 3, 32, 32)
-    expected = model.get_image_features(pixels).last_hidden_state
-    with shared_tower(tmp_path):
-        model.get_image_features(pixels[1:2])
-        torch.testing.assert_close(model.get_image_features(pixels).last_hidden_state, expected)
-    assert len(list(tmp_path.iterdir())) == len(pixels)  # each tile is kept once
+@pytest.mark.parametrize(
+    ("name", "plot"),
+    [
+        ("commonsenseqa", plots.comparison),
+        ("gsm8k", plots.comparison),
+        ("parity", plots.parity),
+        ("rounding", plots.rounding),
+    ],
+)
+def test_the_recorded_results_can_still_be_plotted(name, plot):
+    recorded = json.loads(Path(plots.__file__).with_name("results").joinpath(f"{name}.json").read_text())
+    assert [bool(axes.lines) for axes in plot(recorded["results"]).axes] == [True] * 3
 
 
 def test_parity_gives_both_paths_one_recipe(rehearse):
     [terms] = rehearse(Parity(steps=4, betas=(1.0,)), plots.parity).values()
     assert terms["loss"]["plain"][-1] < 0.99 * terms["loss"]["plain"][0]
     assert all(term["largest_relative_difference"] < 1e-4 for term in terms.values())
+    with pytest.raises(UserError, match="made with other settings"):
+        rehearse(Parity(steps=5, betas=(1.0,)), plots.parity)
 
 
 def test_rounding_compares_the_methods_seed_by_seed(rehearse):
