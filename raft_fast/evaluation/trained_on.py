@@ -1,0 +1,90 @@
+"""What a model was trained on, as digests, so that an evaluation can count the rows that it has already seen."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from raft_fast.batch.example import Example
+from raft_fast.data.classes import class_labels, label_of
+from raft_fast.errors import UserError
+from raft_fast.files import write_whole
+
+TRAINED_ON_NAME = "trained_on.json"
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _prompt_digest(row: Example, with_choices: bool) -> str:
+    """Letter case, spacing and the order of the choices make no difference. Stored files depend on this."""
+    choices = sorted(row.choices) if with_choices else []
+    images = [image.digest for image in row.images]
+    return digest([_folded(row.question), choices, images, row.history])
+
+
+class TrainedOn(BaseModel):
+    """Holds no text of any row, since it is published with the weights."""
+
+    format_version: int = 1
+    rows: int
+    has_images: bool
+    prompts: list[str]
+    classes: list[str] | None  # None if the answers are not classes
+    validation: dict[str, Any] | None = None  # the metrics of these very weights
+
+    def overlap(self, rows: Sequence[Example]) -> dict[str, Any]:
+        """Returns how many of these rows were trained on, and which of their classes were not."""
+        prompts = set(self.prompts)
+        # Where the choices are the classes, a test set with another class still repeats the row.
+        with_choices = self.classes is None
+        n_trained = sum(_prompt_digest(row, with_choices) in prompts for row in rows)
+        unseen = []
+        if self.classes is not None:
+            classes = set(self.classes)
+            unseen = [label for label in map(label_of, rows) if digest(_folded(label)) not in classes]
+        return {"training_rows": n_trained, "unseen_classes": sorted(set(unseen)), "unseen_class_rows": len(unseen)}
+
+
+def read_trained_on(folder: Path | None) -> TrainedOn | None:
+    """Returns None for a folder from another tool, or from a release that kept no such record."""
+    if folder is None or not (folder / TRAINED_ON_NAME).is_file():
+        return None
+    try:
+        return TrainedOn.model_validate_json((folder / TRAINED_ON_NAME).read_bytes())
+    except ValidationError:
+        raise UserError(f"{folder / TRAINED_ON_NAME} is damaged; copy it again, or delete it") from None
+
+
+def record_training(
+    folder: Path,
+    rows: Iterable[Example],
+    validation: Mapping[str, Any] | None = None,
+    earlier: Path | None = None,
+) -> None:
+    """Saves the record beside the weights in `folder`. `earlier` is the adapter that training went on from."""
+    rows = list(rows)
+    labels = class_labels(rows)
+    prompts = {_prompt_digest(row, with_choices=labels is None) for row in rows}
+    classes = {digest(_folded(label)) for label in labels or ()}
+    before = read_trained_on(earlier)
+    if before:
+        prompts.update(before.prompts)
+        classes.update(before.classes or ())
+    record = TrainedOn(
+        rows=len(rows),
+        has_images=any(row.images for row in rows),
+        prompts=sorted(prompts),
+        classes=sorted(classes) if labels else None,
+    )
+    if validation:
+        record.validation = {name: value for name, value in validation.items() if name != "classes"}
+    write_whole(folder / TRAINED_ON_NAME, record.model_dump_json().encode())

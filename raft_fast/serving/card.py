@@ -1,0 +1,232 @@
+"""Writes the model card, README.md, of an adapter, an export or a tuned model. Imports no torch.
+
+A card gets published, so it holds no path of this machine and no training row. Users' text stands only in code.
+"""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raft_fast import recipes
+from raft_fast.batch.example import Example
+from raft_fast.batch.task import TASK_NAME, Task
+from raft_fast.config import ObjectiveConfig, OptimizerConfig, TrainConfig, TuningConfig
+from raft_fast.evaluation.metrics import describe
+from raft_fast.evaluation.stored import evaluations_of
+from raft_fast.evaluation.trained_on import TrainedOn, read_trained_on
+from raft_fast.files import write_whole
+from raft_fast.outputs import Outputs
+from raft_fast.serving.saved import SavedModel
+from raft_fast.serving.servers import BASE_URL, Server, adapter_servers, export_command, whole_model_servers
+
+CARD_NAME = "README.md"
+
+_RECIPE_SETTINGS = (
+    *ObjectiveConfig.model_fields,
+    *OptimizerConfig.model_fields,
+    *TuningConfig.model_fields,
+    *("instruction", "instruction_position", "max_image_tokens", "precision", "quantize"),
+)
+
+
+def _fence(text: str, shortest: int) -> str:
+    """Returns more backticks than stand together anywhere in the text, which can then not close them."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(shortest, longest + 1)
+
+
+def _block(text: str, language: str) -> str:
+    fence = _fence(text, 3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _code(text: str) -> str:
+    line = " ".join(text.split())
+    fence = _fence(line, 1)
+    return f"`{line}`" if fence == "`" else f"{fence} {line} {fence}"
+
+
+def _is_local(model: str) -> bool:
+    return Path(model).is_absolute() or model.startswith(".") or Path(model).is_dir()
+
+
+def _public_name(model: str) -> str:
+    """Returns a Hub name as it is, and a local folder's name without its path."""
+    return Path(model).name if _is_local(model) else model
+
+
+def _front_matter(saved: SavedModel, base_model: str | None) -> str:
+    fields: dict[str, Any] = {
+        "library_name": "peft" if saved.lora else "transformers",
+        "pipeline_tag": "image-text-to-text" if saved.image_processor else "text-generation",
+        "tags": ["raft-fast"],
+    }
+    if base_model and not _is_local(base_model):  # the Hub refuses any other value
+        fields["base_model"] = base_model
+    return f"---\n{yaml.safe_dump(fields)}---"
+
+
+def _introduction(saved: SavedModel, base_model: str | None, trained_on: TrainedOn | None, name: str) -> list[str]:
+    kind = "A LoRA adapter for" if saved.lora else "A fine-tuned model, based on"
+    base = _code(_public_name(base_model)) if base_model else "a model that is not recorded"
+    if base_model and _is_local(base_model):
+        base += " (a local folder)"
+    text = f"{kind} {base}."
+    if saved.recipe:
+        rows = f" on {trained_on.rows:,} rows" if trained_on else ""
+        text += f" It was trained with raft_fast{rows}, with the objective {_code(saved.recipe.objective)}."
+    if not saved.lora:
+        text += f" Its weights are {saved.dtype}."
+    return [f"# {_code(name)}", text]
+
+
+def _example_text(task: Task, has_image: bool, reasoning: bool) -> str:
+    """Returns the last turn of a prompt, with capitals in place of what each row brings."""
+    if not task.question:
+        question = "YOUR QUESTION"
+    elif has_image:
+        question = task.question
+    else:
+        question = f"YOUR TEXT\n\n{task.question}"
+    return Example("", question, "", task.choices).question_with_choices
+
+
+def _request(task: Task, text: str, has_image: bool, model: str) -> str:
+    """Returns a Python program that asks a server."""
+    lines = ["from openai import OpenAI", ""]
+    content = "text"
+    if has_image:
+        lines = ["from base64 import b64encode", "from pathlib import Path", "", *lines]
+        lines.append('url = "data:image/jpeg;base64," + b64encode(Path("photo.jpg").read_bytes()).decode()')
+        content = '[{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]'
+    lines.append(f"text = {text!r}")
+    lines.append("messages = [")
+    if task.system:
+        lines.append(f'    {{"role": "system", "content": {task.system!r}}},')
+    lines.append(f'    {{"role": "user", "content": {content}}},')
+    lines.append("]")
+    lines.append(f'client = OpenAI(base_url="{BASE_URL}", api_key="none")')
+    lines.append(f"reply = client.chat.completions.create(model={model!r}, messages=messages, temperature=0)")
+    lines.append("print(reply.choices[0].message.content)")
+    return "\n".join(lines)
+
+
+def _task_section(saved: SavedModel, task: Task, has_image: bool, model: str) -> list[str]:
+    reasoning = bool(saved.recipe and recipes.answers_with_reasoning(saved.recipe))
+    text = _example_text(task, has_image, reasoning)
+    parts = ["## Task", "Ask it as it was trained: with this prompt, this folder's chat template, and greedy decoding."]
+    if task.system:
+        parts += ["The system prompt:", _block(task.system, "text")]
+    parts.append("The user's turn is the image, and then:" if has_image else "The user's turn:")
+    parts.append(_block(text, "text"))
+    if not task.choices:
+        parts.append("Any choices follow the question, each on a line of its own: `A. first`, `B. second`.")
+    parts.append("It reasons, and then answers." if reasoning else "It replies with the answer alone.")
+    if saved.needs_scaled_images:
+        parts.append(
+            f"Training scaled larger images down to {task.max_image_tokens} tokens. This model's processor has no "
+            "such limit, so scale an image before you send it. `raft-fast predict` does that, also with `--base-url`."
+        )
+    elif saved.image_processor:
+        parts.append(f"The processor in this folder scales an image to at most {task.max_image_tokens} tokens.")
+    parts.append("An example request to one of the servers below:")
+    parts.append(_block(_request(task, text, has_image, model), "python"))
+    return parts
+
+
+def _server_parts(servers: Sequence[Server]) -> list[str]:
+    parts = []
+    for server in servers:
+        parts.append(f"**{server.title}.** {server.note}".strip())
+        parts.append(_block("\n".join(server.commands), "sh"))
+    return parts
+
+
+def _serving_section(saved: SavedModel, base_model: str | None, name: str, served: str) -> list[str]:
+    parts = ["## Serving", f"The commands call this folder {_code(name)}."]
+    if saved.lora:
+        parts.append("Merge the adapter into its base model, and start one of the servers:")
+        parts.append(_block(export_command(saved, name, served), "sh"))
+    parts += _server_parts(whole_model_servers(saved, served))
+
+    parts.append("To check that the server answers as the trained model does, compare these two `predictions.jsonl`:")
+    source = ["--adapter", name] if saved.lora else ["--model", name]
+    server = ["--base-url", BASE_URL] + (["--model", served] if saved.lora else [])
+    evaluate = ["raft-fast", "eval", *source, "--data", "test.jsonl"]
+    local = shlex.join([*evaluate, "--output", "local", "--precision", saved.dtype, "--quantize", "none"])
+    parts.append(_block(local + "\n" + shlex.join([*evaluate, "--output", "served", *server]), "sh"))
+
+    if saved.lora and saved.why_merge_first:
+        parts.append(f"Always merge this adapter first: {saved.why_merge_first}.")
+    elif saved.lora and base_model:
+        parts.append("### Unmerged")
+        parts.append(
+            "To serve in 16 bits, leave the adapter unmerged, since rounding merged weights loses part of its change. "
+            "The server would use the base model's chat template and image size, so these commands give training's."
+        )
+        parts += _server_parts(adapter_servers(saved, name, _public_name(base_model)))
+    if saved.recipe and saved.recipe.quantize != "none":
+        quantize = saved.recipe.quantize
+        parts.append(f"It was trained on {quantize} weights and is served on the original ones, so answers may differ.")
+    return parts
+
+
+def _evaluation_section(trained_on: TrainedOn | None, evaluations: Sequence[dict[str, Any]]) -> list[str]:
+    lines = []
+    if trained_on and trained_on.validation:
+        lines.append(f"- The run's validation rows: {describe(trained_on.validation)}.")
+    for metrics in evaluations:
+        data = metrics["settings"]["data"]
+        names = [_code(Path(path).name) for path in ([data] if isinstance(data, str) else data)]
+        lines.append(f"- {', '.join(names)}: {describe(metrics)}.")
+    if not lines:
+        return ["## Evaluation", "It had not been evaluated when this card was written."]
+    return ["## Evaluation", "\n".join(lines), "The ranges are 95% confidence intervals."]
+
+
+def _recipe_section(recipe: TrainConfig) -> list[str]:
+    settings = recipe.model_dump(mode="json") | {"beta": recipe.objective_beta}
+    shown = {name: settings[name] for name in _RECIPE_SETTINGS}
+    del shown["epochs" if recipe.epochs is None else "steps"]
+    return ["## Recipe", _block(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True).strip(), "yaml")]
+
+
+def card_text(
+    folder: Path, evaluations: Sequence[dict[str, Any]] = (), name: str | None = None, base_model: str | None = None
+) -> str:
+    """Returns the card of the weights in `folder`, from the files beside them.
+
+    `evaluations` are contents of metrics.json. `name` is what the commands call the folder.
+    """
+    saved = SavedModel.read(folder)
+    trained_on = read_trained_on(folder)
+    task = Task.model_validate_json((folder / TASK_NAME).read_bytes())
+    name = name or ("adapter" if saved.lora else "model")
+    served = "merged" if saved.lora else name
+    base_model = base_model or saved.base_model
+    has_image = trained_on.has_images if trained_on else bool(saved.image_processor)
+
+    parts = [_front_matter(saved, base_model)]
+    parts += _introduction(saved, base_model, trained_on, name)
+    parts += _task_section(saved, task, has_image, served)
+    parts += _serving_section(saved, base_model, name, served)
+    parts += _evaluation_section(trained_on, evaluations)
+    if saved.recipe:
+        parts += _recipe_section(saved.recipe)
+    return "\n\n".join(parts) + "\n"
+
+
+def write_card(folder: Path) -> None:
+    """Writes the card into a folder that is being filled, once the weights, the task and the recipe are there."""
+    write_whole(folder / CARD_NAME, card_text(folder).encode())
+
+
+def add_evaluations_to_card(folder: Path) -> None:
+    """Writes a run's card again with the evaluations in the run's folder, unless the user has edited it."""
+    outputs = Outputs("train")
+    if outputs.wrote(folder / CARD_NAME) and (folder / TASK_NAME).is_file():
+        outputs.write(folder / CARD_NAME, card_text(folder, evaluations_of(folder)).encode())
