@@ -68,6 +68,7 @@ class Family:
     ) -> None:
         """Loads the tokenizer or the processor, unless one is `loaded` already."""
         self.name, self.config, self.trust_remote_code = name, config, trust_remote_code
+        self.max_image_tokens = max_image_tokens
         self.text_config = config.get_text_config()
         limit = getattr(self.text_config, "max_position_embeddings", None)
         self.context_length: int = limit if limit and limit > 0 else sys.maxsize
@@ -106,6 +107,10 @@ class Family:
     def softcaps(self) -> tuple[float | None, float | None]:
         """Returns the soft caps of the attention scores and of the logits."""
         return None, None
+
+    def sliding_window(self, attention: Any) -> int | None:
+        """Returns the window of that attention module, for the written-out layer."""
+        return getattr(attention, "sliding_window", None)
 
     def patch(self, model: Any, patches: Patches, tower_attention: str | None) -> None:
         """Adds the family's own part of the fast path. `tower_attention` names a varlen attention, if there is one."""
@@ -159,6 +164,10 @@ class VisionFamily(Family):
 
     def _limit_image_size(self, processor: Any, max_image_tokens: int) -> None:
         raise NotImplementedError
+
+    def preprocessing(self) -> tuple[int, str]:
+        """Returns the settings that decide an image's pixels. Encoded images hold only while these stay the same."""
+        return self.max_image_tokens, self.processor.image_processor.to_json_string()
 
     @property
     def image_token_id(self) -> int:

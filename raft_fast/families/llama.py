@@ -1,8 +1,18 @@
-"""Text models that need nothing of their own. A sliding window reaches attention as an argument."""
+"""Text models with Llama's layer."""
+
+from typing import Any
 
 from raft_fast.families.base import Family
 
 
 class Llama(Family):
-    model_types = "llama", "mistral", "qwen2", "qwen3"
-    layer_classes = "LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"
+    model_types = "llama", "qwen2", "qwen3"
+    layer_classes = "LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer"
+
+
+class Mistral(Family):
+    model_types = ("mistral",)
+    layer_classes = ("MistralDecoderLayer",)
+
+    def sliding_window(self, attention: Any) -> int | None:
+        return attention.config.sliding_window
