@@ -87,7 +87,7 @@ def trainable_rows(rows: list[Example], config: ObjectiveConfig, name: str) -> l
     usable = with_swapped_pairs(usable, config.swap_pairs, config.seed)
     if n_unusable := len(rows) - len(usable):
         count = f"{n_unusable} of {len(rows)} rows lack {needs}"
-        if config.unpaired == "keep":
+        if config.unpaired == "keep" and objective.imitates == "answer":
             logger.info("%s, and train the SFT term alone", count)
             by_id = {row.id: row for row in usable}
             return [by_id.get(row.id, row) for row in rows]
@@ -108,7 +108,7 @@ def read_inputs(config: TrainConfig) -> Inputs:
         if find_spec(name) is None:
             raise UserError(f"--log-to {name} needs that package: pip install {name}")
     if not config.dry_run:
-        if config.quantize != "none" and find_spec("bitsandbytes") is None:
+        if config.quantize == "nf4" and find_spec("bitsandbytes") is None:
             raise UserError(f"--quantize {config.quantize} needs that package: pip install bitsandbytes")
         RunFolder(config.output).check_free(config)
     if config.adapter:

@@ -3,10 +3,15 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import ValidationError
+
+from raft_fast.batch.example import Example
 from raft_fast.config import ModelConfig, Settings
+from raft_fast.errors import UserError
 from raft_fast.files import write_whole
 
 TASK_NAME = "task.json"
+_FROM_SETTINGS = {"instruction", "instruction_position", "max_image_tokens"}
 
 
 class TemplateOptions(Settings):
@@ -16,14 +21,23 @@ class TemplateOptions(Settings):
     """A reply stands where the template puts it; or straight after the prompt, for adapters that were trained so."""
     date: str | None = None
     """What the template takes for today, as YYYY-MM-DD. None until an encoder has fixed it."""
+    switch: str | None = None
+    """The template's variable that turns thinking on and off. None if it has none, or until an encoder has found it."""
 
 
 class Task(Settings):
+    """The parts of a prompt that do not come from its row."""
+
+    format_version: Literal[1] = 1
     question: str | None = None
-    """For a row that is an image or a text alone."""
+    """For a row that is an image or a text alone. It follows the text, after an empty line."""
     choices: tuple[str, ...] = ()
     """For a row that has none of its own."""
     system: str | None = None
+    """For a row that has none of its own."""
+    rows: Literal["alike", "mixed", "unknown"] = "alike"
+    """Which training rows had these choices: all of them; or only those that were asked this question.
+    Or unknown, if they had no one question and one list of choices, or could not be read."""
     instruction: str = ""
     instruction_position: Literal["after", "before"] = "after"
     max_image_tokens: int = ModelConfig().max_image_tokens
@@ -32,7 +46,35 @@ class Task(Settings):
     @classmethod
     def of(cls, config: ModelConfig) -> "Task":
         """Returns the part of a task that the settings decide."""
-        return cls(**config.model_dump(include={"instruction", "instruction_position", "max_image_tokens"}))
+        return cls().with_settings(config)
+
+    def with_settings(self, config: ModelConfig) -> "Task":
+        """Returns this task with the instruction and the image size of those settings."""
+        return self.model_copy(update=config.model_dump(include=_FROM_SETTINGS))
+
+    def user_text(self, example: Example, is_trace: bool) -> str:
+        """Returns the text of the prompt's last turn: the question, its choices, and for a trace the instruction."""
+        text = example.question_with_choices
+        if not (is_trace and self.instruction):
+            return text
+        if self.instruction_position == "before":
+            return f"{self.instruction}\n{text}"
+        return f"{text}\n{self.instruction}"
 
     def save(self, folder: Path) -> None:
         write_whole(folder / TASK_NAME, self.model_dump_json(indent=2).encode())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Task | None":
+        """Returns the task that was saved in the folder, or None if there is none."""
+        path = folder / TASK_NAME
+        if not path.is_file():
+            return None
+        try:
+            return cls.model_validate_json(path.read_text("utf-8-sig"))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = "".join(f"{name}: " for name in problem["loc"])
+            raise UserError(f"{path}: not a valid task: {where}{problem['msg']}") from None
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"{path}: cannot be read: {error}") from None
