@@ -19,6 +19,7 @@ from raft_fast.config import Sharing
 from raft_fast.engine.loss_scale import LossScale
 from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory
 from raft_fast.engine.ranks import Ranks
+from raft_fast.engine.resident import ResidentModel
 from raft_fast.engine.zero import MOMENTS, FlatAdapter, ZeroModel
 from raft_fast.images import ImageFile
 from raft_fast.model.generate import Generated, images_of
@@ -44,6 +45,7 @@ class Engine:
     ranks: Ranks
     dtype: torch.dtype  # of the frozen weights
     sharing: Sharing
+    resident: ResidentModel | None = None  # gets the stock model back
 
     @cached_property
     def loss_scale(self) -> LossScale:
@@ -63,9 +65,12 @@ class Engine:
         return self.zero.step(lr)
 
     def close(self) -> None:
-        """Lets the model's memory go, once the engine is dropped. It cannot be used after this."""
+        """Undoes all changes to the stock model, and lets its memory go. The engine cannot be used after this."""
         if self.zero:
             self.zero.close()
+        self.model.patches.__exit__()
+        if self.resident:
+            self.resident.keep_stock(self.model.adapted)
 
     def _most(self, count: int) -> int:
         return int(self.ranks.max([count])) if self.plan.is_sharded else count
@@ -118,20 +123,27 @@ class Engine:
     def cache_images(self, wanted: Sequence[ImageFile], workers: int, show_progress: bool = False) -> set[ImageFile]:
         """Encodes those that fit the cache, each on one rank and for all ranks. Returns them."""
         images, ranks = self.model.images, self.ranks
-        if not images or not images.cache_bytes or not wanted:
+        if not images or not images.cache_bytes:
             return set()
         share = math.ceil(sum(map(images.family.image_length, wanted)) / ranks.count)
-        calls = images.calls_that_fit(wanted, self.dtype, min(share, self.plan.micro_batch_tokens))
-        cached = {image for call in calls for image in call}
-        logger.info("encoding %d images once for the whole run", len(cached))
-        if n_left := len(wanted) - len(cached):
+        fitting = images.that_fit(wanted, self.dtype)
+        new = fitting
+        if images.outlives_run:
+            images.evict_last(fitting)
+            missing_somewhere = set().union(*ranks.gather(images.missing(fitting)))
+            new = [image for image in fitting if image in missing_somewhere]
+        calls = images.in_calls(new, min(share, self.plan.micro_batch_tokens))
+        if new:
+            logger.info("encoding %d images once for the whole run", len(new))
+        n_left = len(wanted) - len(fitting)
+        if n_left:
             logger.warning("warning: %d more do not fit --image-cache-mb, and are encoded at each use", n_left)
         self.model.eval()
         own_calls = ranks.share(calls + [[]] * (-len(calls) % ranks.count))
         loads = prefetch(
             lambda call: load_pixels(images.family, call, self.plan.is_sharded), own_calls, workers, ranks.device
         )
-        progress = tqdm(desc="encoding", total=len(cached), unit="image", disable=not show_progress)
+        progress = tqdm(desc="encoding", total=len(new), unit="image", disable=not (show_progress and new))
         with closing(loads), progress:
             for pixels in loads:
                 encoded = {}
@@ -140,7 +152,7 @@ class Engine:
                 for features in ranks.gather({image: values.clone() for image, values in encoded.items()}):
                     images.keep(features, make_room=True)
                     progress.update(len(features))
-        return cached
+        return images.cached() if images.outlives_run else set(fitting)
 
     def _parameters(self, with_frozen: bool = False) -> dict[str, nn.Parameter]:
         named = self.model.adapted.named_parameters()

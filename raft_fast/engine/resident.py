@@ -1,5 +1,87 @@
 """A frozen model that stays loaded for several engines, one after another."""
 
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from peft import PeftConfig, PeftModel
+from safetensors import safe_open
+
+from raft_fast.config import Quantize
+from raft_fast.engine.memory.plan import device_bytes
+from raft_fast.engine.ranks import release_memory
+from raft_fast.errors import loading
+
+Result = TypeVar("Result")
+
+
+class Weights(NamedTuple):
+    """All that decides what a load gives."""
+
+    name: str
+    model_class: type
+    trust_remote_code: bool
+    dtype: torch.dtype
+    quantize: Quantize
+
 
 class ResidentModel:
-    """Give the same one to each call of `start`."""
+    """Give the same one to each call of `start`, and close each engine before the next one starts.
+
+    It keeps the stock model, and what was worked out for it: the kernels, the checks, the encoded images.
+    An engine that is not closed keeps its model, so the next one loads its own.
+    """
+
+    def __init__(self) -> None:
+        self.free_bytes = 0  # on the device, before the weights were loaded
+        self._weights: Weights | None = None
+        self._stock: Any = None
+        self._results: dict[Hashable, Any] = {}
+
+    def switch_to(self, weights: Weights, device: torch.device) -> None:
+        """Frees all that it keeps, if that was for other weights."""
+        if weights == self._weights:
+            return
+        self._weights = weights
+        self._results = {}
+        self.free_stock()
+        self.free_bytes = device_bytes(device)
+
+    def free_stock(self) -> None:
+        if self._stock is not None:
+            self._stock = None
+            release_memory()
+
+    def take_stock(self) -> Any:
+        """Returns the stock model, or None if it must be loaded."""
+        stock = self._stock
+        self._stock = None
+        return stock
+
+    def keep_stock(self, adapted: Any) -> None:
+        """Takes a closed engine's model back, without its adapter."""
+        if isinstance(adapted, PeftModel):
+            self._stock = adapted.unload()
+        else:
+            self._stock = adapted
+
+    def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """Returns what `compute` gave for this key the first time."""
+        if key not in self._results:
+            self._results[key] = compute()
+        return self._results[key]
+
+
+def changes_stock_weights(adapter: Path) -> bool:
+    """Whether loading this adapter does more than add LoRA's matrices, which can be taken off again.
+
+    It may hold embeddings or biases, repeat layers, or subtract its initial value from the weights, as PiSSA does.
+    """
+    with loading(f"the adapter {adapter}"):
+        settings = PeftConfig.from_pretrained(str(adapter)).to_dict()
+        with safe_open(adapter / "adapter_model.safetensors", "pt") as weights:
+            names = list(weights.keys())
+    if settings.get("init_lora_weights") not in (True, False, "gaussian") or settings.get("layer_replication"):
+        return True
+    return any(".lora_" not in name for name in names)

@@ -25,26 +25,50 @@ Features = dict[ImageFile, Tensor]  # [tokens, width] each
 
 
 class ImageFeatures:
-    def __init__(self, family: VisionFamily, cache_bytes: int) -> None:
-        self.family, self.cache_bytes = family, cache_bytes
-        self._cache: Features = {}
+    def __init__(self, family: VisionFamily, cache_bytes: int, outlives_run: bool = False) -> None:
+        """A cache that `outlives_run` also keeps the images that one run shows only once, for the next run."""
+        self.family = family
+        self.cache_bytes = cache_bytes
+        self.outlives_run = outlives_run
+        self._cache: Features = {}  # the first is evicted first
         self._free_bytes = cache_bytes
 
+    def cached(self) -> set[ImageFile]:
+        return set(self._cache)
+
     def missing(self, images: Iterable[ImageFile]) -> list[ImageFile]:
+        """Returns each of the images that is not cached, once."""
         return [image for image in dict.fromkeys(images) if image not in self._cache]
 
-    def calls_that_fit(self, wanted: Sequence[ImageFile], dtype: torch.dtype, most: int) -> list[list[ImageFile]]:
-        """Returns those images that fit the cache, in lists of at most `most` tokens."""
-        calls: list[list[ImageFile]] = []
-        room, in_call = self.cache_bytes // (self.family.feature_width * dtype.itemsize), 0
+    def that_fit(self, wanted: Sequence[ImageFile], dtype: torch.dtype) -> list[ImageFile]:
+        """Returns as many of the images as an empty cache can hold."""
+        fitting = []
+        room = self.cache_bytes // (self.family.feature_width * dtype.itemsize)
         for image in wanted:
-            if (length := self.family.image_length(image)) <= room:
-                if not calls or in_call + length > most:
-                    calls.append([])
-                    in_call = 0
-                calls[-1].append(image)
-                room, in_call = room - length, in_call + length
+            length = self.family.image_length(image)
+            if length <= room:
+                fitting.append(image)
+                room -= length
+        return fitting
+
+    def in_calls(self, images: Sequence[ImageFile], most_tokens: int) -> list[list[ImageFile]]:
+        """Splits the images into calls of the encoder. Only a single image may exceed `most_tokens`."""
+        calls: list[list[ImageFile]] = []
+        n_tokens = 0
+        for image in images:
+            length = self.family.image_length(image)
+            if not calls or n_tokens + length > most_tokens:
+                calls.append([])
+                n_tokens = 0
+            calls[-1].append(image)
+            n_tokens += length
         return calls
+
+    def evict_last(self, images: Iterable[ImageFile]) -> None:
+        """Makes all other images leave the cache before these."""
+        for image in images:
+            if image in self._cache:
+                self._cache[image] = self._cache.pop(image)
 
     def run_tower(self, model: Any, pixels: Pixels, device: torch.device) -> Tensor:
         """Returns [tokens, width], one image after another."""
@@ -77,7 +101,7 @@ class ImageFeatures:
             encoded = self.run_tower(model, pixels, device)
             fresh = self.by_image(pixels, encoded)
             no_rows = [encoded[:0]]  # a tower that trains must run backward on every rank, for a blank image too
-        if not model.training:  # in training, what is worth keeping is known beforehand
+        if self.outlives_run or not model.training:  # in training, what is worth keeping is known beforehand
             self.keep(fresh)
         features = [fresh[image] if image in fresh else self._kept(image, device) for image in images]
         return torch.cat([*no_rows, *features])
