@@ -13,12 +13,13 @@ from raft_fast.config import DataConfig, DataPaths
 from raft_fast.data.classes import describe_classes, lost_classes
 from raft_fast.data.reading import RowCheck, read_examples
 from raft_fast.errors import UserError, raise_problems
-from raft_fast.judge import load_matcher
+from raft_fast.judge import Matcher, load_matcher
 from raft_fast.teacher.bodies import compact_image_url
 from raft_fast.teacher.dialect import Generation
-from raft_fast.teacher.filling import hinted_pools, summarise_filling, with_filled_traces
-from raft_fast.teacher.journal import FORMAT_VERSION, open_journal
+from raft_fast.teacher.filling import HintedPool, hinted_pools, summarise_filling, with_filled_traces
+from raft_fast.teacher.journal import FORMAT_VERSION, Journal, open_journal
 from raft_fast.teacher.output import SampleOutput
+from raft_fast.teacher.pools import Pool, summarise
 from raft_fast.teacher.prompts import (
     LocalSettings,
     ServerSettings,
@@ -28,7 +29,7 @@ from raft_fast.teacher.prompts import (
     read_templates,
     teacher_prompt,
 )
-from raft_fast.teacher.sampling import Pool, Sampler, summarise
+from raft_fast.teacher.sampling import Sampler
 
 if TYPE_CHECKING:
     from raft_fast.batch.tokenize import SequenceEncoder
@@ -88,6 +89,52 @@ def _teacher(config: SampleConfig, has_answered_before: bool) -> Teacher:
     return LocalTeacher(config)
 
 
+class _Sampling:
+    """Both passes of one command, which share the teacher and the journal."""
+
+    def __init__(self, config: SampleConfig, matcher: Matcher, journal: Journal) -> None:
+        self._config = config
+        self._matcher = matcher
+        self._journal = journal
+        self._keys: set[str] = set()
+        self.n_short = 0  # of completions
+        self.failures: list[str] = []
+
+    @functools.cached_property
+    def _teacher(self) -> Teacher:
+        has_answered_before = any(self._journal.completions[key] for key in self._keys)
+        return _teacher(self._config, has_answered_before)
+
+    def sample(self, pools: Sequence[Pool]) -> None:
+        prompts = [teacher_prompt(pool.row, pool.templates.plain) for pool in pools]
+        self._run(pools, prompts, self._config.k, is_filling=False)
+
+    def fill(self, pools: Sequence[HintedPool]) -> None:
+        prompts = [teacher_prompt(pool.row, pool.templates.hinted, pool.hint) for pool in pools]
+        self._run(pools, prompts, self._config.fill_k, is_filling=True)
+
+    def _run(self, pools: Sequence[Pool], prompts: Sequence[Example], k: int, is_filling: bool) -> None:
+        keys = [prompt_key(prompt, self._config) for prompt in prompts]
+        self._keys.update(keys)
+        sampler = Sampler(pools, prompts, keys, self._matcher, self._journal, is_filling)
+        n_short, failures = sampler.run(lambda: self._teacher, k, is_filling or self._config.stop_early)
+        self.n_short += n_short
+        self.failures = list(dict.fromkeys(self.failures + failures))
+
+    def count_unused(self) -> int:
+        """Returns the number of stored completions that belong to no prompt of this command."""
+        completions = self._journal.completions
+        return sum(len(completions[key]) for key in completions.keys() - self._keys)
+
+    def count_tokens(self) -> dict[str, int]:
+        tokens = {"prompt": 0, "completion": 0}
+        for key in self._keys:
+            for reply in self._journal.replies[key]:
+                tokens["prompt"] += reply.prompt_tokens
+                tokens["completion"] += reply.completion_tokens
+        return tokens
+
+
 def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
 
@@ -95,24 +142,24 @@ def _counts(counts: dict[str, int]) -> str:
 def _log_summary(summary: dict[str, Any]) -> None:
     for section in ("rows", "completions", "tokens"):
         logger.info("%s: %s", section, _counts(summary[section]) or "not reported")
-    rows, filling = summary["rows"], summary.get("filling")
     if summary["teacher_accuracy"] is not None:
         logger.info("the teacher's accuracy, where it gave an answer: %.1f%%", 100 * summary["teacher_accuracy"])
-    if filling:
-        logger.info("filling, rows: %s", _counts(filling["rows"]))
-        logger.info("filling, completions: %s", _counts(filling["completions"]) or "none")
+    remedy = "add --fill-pairs to this command"
+    if "filling" in summary:
+        remedy = "raise --fill-k or change --fill-template"
+        logger.info("filling, rows: %s", _counts(summary["filling"]["rows"]))
+        logger.info("filling, completions: %s", _counts(summary["filling"]["completions"]) or "none")
+    rows = summary["rows"]
     logger.info("%d of %d rows have a pair", summary["paired_rows"], rows["total"])
-    remedy = "raise --fill-k or change --fill-template" if filling else "add --fill-pairs to this command"
-    lost = summary["lost_classes"]
-    warnings = {
-        f"no row has both kinds of trace, which RAFT needs; {remedy}": not summary["paired_rows"],
-        f"training would lose {len(lost)} class(es), in which no row has a pair: {describe_classes(lost)}; "
-        f"{remedy}, or train with --unpaired keep": lost and summary["paired_rows"],
-        "many rows got the same completion every time; is the teacher sampling?": rows["without_variety"]
-        > rows["total"] / 5,
-    }
-    for warning in filter(warnings.get, warnings):
-        logger.warning("warning: %s", warning)
+
+    classes = summary["lost_classes"]
+    if not summary["paired_rows"]:
+        logger.warning("warning: no row has both kinds of trace, which RAFT needs; %s", remedy)
+    elif classes:
+        message = "warning: %d class(es) would train the SFT term alone, since no row has a pair: %s; %s"
+        logger.warning(message, len(classes), describe_classes(classes), remedy)
+    if rows["without_variety"] > rows["total"] / 5:
+        logger.warning("warning: many rows got the same completion every time; is the teacher sampling?")
 
 
 def _check_settings(config: SampleConfig) -> None:
@@ -123,54 +170,54 @@ def _check_settings(config: SampleConfig) -> None:
             raise UserError(f"--{name.replace('_', '-')} needs --fill-pairs")
 
 
+def _input_files(config: SampleConfig) -> list[Path]:
+    paths = list(config.data)
+    for template in (config.template, config.fill_template):
+        if template:
+            paths.append(template)
+    if config.matcher:
+        paths.append(Path(config.matcher.rpartition(":")[0]))
+    return paths
+
+
 def sample(config: SampleConfig) -> dict[str, Any]:
     """Writes the rows with their traces, and returns the summary that is saved beside them."""
     _check_settings(config)
     output = SampleOutput(config.output)
-    matcher_file = Path(config.matcher.rpartition(":")[0]) if config.matcher else None
-    output.check_free(filter(None, [*config.data, config.template, config.fill_template, matcher_file]))
-    templates, matcher = read_templates(config.template, config.fill_template), load_matcher(config.matcher)
-    rows = read_examples(config.data, config, check_row=None if config.base_url else _local_fit(config, templates))
+    output.check_free(_input_files(config))
+    templates = read_templates(config.template, config.fill_template)
+    matcher = load_matcher(config.matcher)
+    check_row = None if config.base_url else _local_fit(config, templates)
+    rows = read_examples(config.data, config, check_row=check_row)
 
     with open_journal(output.journal, config.max_tokens) as journal:
-        keys: set[str] = set()
-        teacher = functools.cache(lambda: _teacher(config, any(journal.completions[key] for key in keys)))
-
-        def sampler(pools: Sequence[Pool], prompts: Sequence[Example], is_filling: bool = False) -> Sampler:
-            own_keys = [prompt_key(prompt, config) for prompt in prompts]
-            keys.update(own_keys)
-            return Sampler(pools, prompts, own_keys, matcher, journal, is_filling)
-
-        pools, prompts = [Pool(row) for row in rows], [teacher_prompt(row, templates.plain) for row in rows]
-        n_short, failures = sampler(pools, prompts).run(teacher, config.k, config.stop_early)
+        sampling = _Sampling(config, matcher, journal)
+        pools = [Pool(row, templates) for row in rows]
+        sampling.sample(pools)
         rows = [pool.with_traces for pool in pools]
         summary = {"format_version": FORMAT_VERSION, "teacher": config.teacher, **summarise(pools)}
+
         if config.fill_pairs:
             # A row without a completion is the teacher's or the server's failure, and is asked again unhinted.
-            hinted = hinted_pools([pool for pool in pools if pool.completions], templates, matcher)
-            prompts = [teacher_prompt(pool.row, templates.hinted, pool.hint) for pool in hinted]
-            more_short, more_failures = sampler(hinted, prompts, is_filling=True).run(
-                teacher, config.fill_k, stop_early=True
-            )
-            n_short, failures = n_short + more_short, list(dict.fromkeys(failures + more_failures))
-            unfilled, rows = rows, with_filled_traces(rows, hinted)
-            summary["filling"] = summarise_filling(unfilled, rows, hinted)
+            answered = [pool for pool in pools if pool.completions]
+            hinted = hinted_pools(answered, matcher)
+            sampling.fill(hinted)
+            filled = with_filled_traces(rows, hinted)
+            summary["filling"] = summarise_filling(rows, filled, hinted)
+            rows = filled
 
-        if n_other := sum(len(journal.completions[key]) for key in journal.completions.keys() - keys):
-            logger.info("%d stored completions are for other prompts or settings; they are kept but not used", n_other)
-        paired, replies = [row for row in rows if row.has_pair], [r for key in keys for r in journal.replies[key]]
-        summary |= {
-            "paired_rows": len(paired),
-            "lost_classes": lost_classes(rows, paired),
-            "tokens": {
-                "prompt": sum(reply.prompt_tokens for reply in replies),
-                "completion": sum(reply.completion_tokens for reply in replies),
-            },
-        }
+        n_unused = sampling.count_unused()
+        if n_unused:
+            logger.info("%d stored completions are for other prompts or settings; they are kept but not used", n_unused)
+        paired = [row for row in rows if row.has_pair]
+        summary["paired_rows"] = len(paired)
+        summary["lost_classes"] = lost_classes(rows, paired)
+        summary["tokens"] = sampling.count_tokens()
         output.write(rows, summary)
 
     _log_summary(summary)
     logger.info("saved the rows in %s", config.output)
-    if failures:
-        raise_problems([f"{n_short} rows are short of completions; the same command asks again", *failures])
+    if sampling.failures:
+        heading = f"{sampling.n_short} rows are short of completions; the same command asks again"
+        raise_problems([heading, *sampling.failures])
     return summary

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from PIL import Image
+from PIL import ExifTags, Image
 from pydantic import BaseModel, ValidationError
 
 from raft_fast.batch.example import Example
-from raft_fast.images import ImageFile, load_image
+from raft_fast.images import ImageFile, load_image, open_image
 from raft_fast.teacher.prompts import Completion, Reply
 
 ImageUrl = Callable[[ImageFile], str]
@@ -20,10 +20,14 @@ _PIXELS_A_TOKEN = 28 * 28
 _ABORTED = "abort", "error", "insufficient_system_resource"
 
 
-def _data_url(image: Image.Image, kind: str) -> str:
+def _data_url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _encode(image: Image.Image, kind: str) -> str:
     content = io.BytesIO()
     image.save(content, kind, quality=95)
-    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+    return _data_url(content.getvalue(), kind)
 
 
 def compact_image_url(file: ImageFile, max_image_tokens: int) -> str:
@@ -34,14 +38,27 @@ def compact_image_url(file: ImageFile, max_image_tokens: int) -> str:
     height = max(int(image.height * scale), 1)
     image.thumbnail((width, height))
     is_jpeg = file.path.suffix.lower() in (".jpg", ".jpeg")
-    return _data_url(image, "jpeg" if is_jpeg else "png")
+    return _encode(image, "jpeg" if is_jpeg else "png")
+
+
+def _plain_format(file: ImageFile) -> str | None:
+    """Returns "jpeg" or "png" if the file holds upright RGB, which every server decodes as we do; else None."""
+    with open_image(file.path) as image:
+        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        if is_upright and image.mode == "RGB" and not image.has_transparency_data and image.format in ("JPEG", "PNG"):
+            return image.format.lower()
+    return None
 
 
 def exact_image_url(file: ImageFile, size: tuple[int, int]) -> str:
-    """Returns the pixels that a local model would be given, as a PNG of this width and height."""
-    image = load_image(file.path).resize(size, Image.Resampling.BICUBIC)
+    """Returns the pixels that a local model would be given, at this width and height: the file itself, or a PNG."""
+    image = load_image(file.path)
+    kind = _plain_format(file)
+    if kind and image.size == size:
+        return _data_url(file.path.read_bytes(), kind)
+    image = image.resize(size, Image.Resampling.BICUBIC)
     image.info.clear()  # a colour profile or an orientation would change the pixels on some servers
-    return _data_url(image, "png")
+    return _encode(image, "png")
 
 
 def messages_of(prompt: Example, image_url: ImageUrl) -> list[dict[str, Any]]:

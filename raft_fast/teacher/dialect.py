@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 # Servers fill in their own or the model's settings, which narrow the samples. These switch them off.
@@ -20,6 +20,7 @@ class Generation:
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # for a server that takes them
 
     @property
     def is_greedy(self) -> bool:
@@ -49,10 +50,13 @@ class Dialect:
         self._length = {"max_tokens": generation.max_tokens}
         self._sampling = {"top_p": generation.top_p, "temperature": generation.temperature}
         self._plain_sampling: dict[str, Any] = _PLAIN_SAMPLING
+        self._template_kwargs = generation.template_kwargs
 
     def fields(self, count: int) -> dict[str, Any]:
         """Returns the fields of a request for `count` completions."""
-        fields = self._length | self._sampling | self._plain_sampling
+        fields: dict[str, Any] = self._length | self._sampling | self._plain_sampling
+        if self._template_kwargs:
+            fields["chat_template_kwargs"] = self._template_kwargs
         n_choices = min(count, self.most_choices)
         if n_choices > 1:
             fields["n"] = n_choices
@@ -68,6 +72,8 @@ class Dialect:
             self._plain_sampling = _without(self._plain_sampling, named)
             if "top_k" in named and "generation_config" not in sent:
                 self._plain_sampling["generation_config"] = _generation_config(self._generation)
+        elif "chat_template_kwargs" in named:
+            self._template_kwargs = {}
         elif neutral:  # at 1 it changes nothing, so the samples stay the ones that were asked for
             self._sampling = _without(self._sampling, {neutral[0]})
         elif "n" in sent and ("n" in named or _ABOUT_N.search(complaint)):

@@ -4,123 +4,126 @@ A right and a wrong answer are given in the same words, so that the two kinds of
 """
 
 import random
-import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
-from typing import Any, ClassVar
+from itertools import islice
+from typing import Any, Literal
 
 from raft_fast.batch.example import Example
 from raft_fast.data.classes import choice_named, label_of
 from raft_fast.judge import Matcher, judge
-from raft_fast.teacher.prompts import Completion, Templates
-from raft_fast.teacher.sampling import Pool, verdict_of
+from raft_fast.teacher.pools import Pool, count_verdicts
+from raft_fast.teacher.prompts import Templates
+from raft_fast.teacher.wording import gives_a_reason, mentions_hint
 
 _VERDICTS = "accepted", "mentions_the_hint", "other_answer", "without_reasoning", "cut_off", "refused", "unparsed"
-_MOST_CANDIDATES = 50  # among other rows' answers
+_MOST_CANDIDATES = 50  # among the teacher's mistakes for a label, and again among other rows' answers
 _LONGEST_ANSWER = 200  # characters; a longer "answer" is a reply that was misread
-_QUOTED_WORDS = 5  # so many of the hint's words in a row are a quotation
-_ANSWER = r"(?:answer|label|option|choice|conclusion|solution)"
-_BEING_TOLD = re.compile(
-    rf"""\b(?: (?:the|this|that|your|a)\ hints?(?!\ of\b)
-      | (?:I|we)(?:'m|'re|'ve|\ am|\ are|\ was|\ were|\ have)(?:\ been)?\ (?:told|instructed|informed|supposed\ to)
-      | (?:I|we)(?:'m|'re|'ve|\ am|\ are|\ was|\ were|\ have)(?:\ been)?\ given\ (?:that\ )?the\ (?:\w+\ )?{_ANSWER}
-      | (?:told|tells?|telling)\ (?:me|us)\ (?:to|(?:that\ )?the\ (?:\w+\ )?{_ANSWER})
-      | (?:asked|asks|wants?|needs?|have|has)\ (?:me\ |us\ )?to\ (?:argue|justify|defend|pretend|end\ (?:on|with))
-      | as\ (?:instructed|hinted|told|you\ (?:said|say|stated|suggested|mentioned|indicated))
-      | (?:you|the\ user|the\ prompt|the\ instructions?)\ (?:has\ |have\ )?
-        (?:said|says|told|gave|gives|provided|claims?)
-      | (?:given|provided|supplied|suggested|stated|specified|required|target)\ (?:correct\ |final\ )?answer\b
-        (?!\ (?:choices|options))
-      | answer\ (?:that\ )?(?:was\ |is\ |I\ was\ )?(?:given|provided|supplied)(?!\ (?:the|that)\b)
-      | (?:given|since\ we\ know)\ (?:that\ )?the\ (?:correct\ |right\ |final\ )?answer\ (?:is|must)
-      | answer\ key | ground\ truth | for\ the\ sake\ of\ argument | (?:make|makes|making)\ the\ (?:best\ )?case
-    )\b""",
-    re.IGNORECASE | re.VERBOSE,
-)
 
 
-def _phrases(text: str) -> set[tuple[str, ...]]:
-    words = re.findall(r"\w+", text.casefold())
-    return {tuple(words[start : start + _QUOTED_WORDS]) for start in range(len(words) - _QUOTED_WORDS + 1)}
-
-
-def mentions_hint(trace: str, question: str, templates: Templates) -> bool:
-    """Whether the trace speaks of being told, or quotes the hint. The question's own words do not count."""
-    if any(
-        found[0].casefold() not in question.casefold() for found in _BEING_TOLD.finditer(trace.replace("\u2019", "'"))
-    ):
-        return True
-    hint = set().union(*map(_phrases, templates.hint_wording)) - _phrases(templates.plain) - _phrases(question)
-    return not hint.isdisjoint(_phrases(trace))
-
-
-@dataclass(frozen=True, kw_only=True)
 class HintedPool(Pool):
     """A row's completions for the prompt that gives `hint` as the answer."""
 
-    hint: str
-    kind: str  # "positives" or "negatives"
-    templates: Templates
+    at_a_time = 2
+    copies_written = 2  # it also stands in `filled_traces`
+    kept_verdicts = ("accepted",)
 
-    at_a_time: ClassVar[int] = 2
+    def __init__(self, row: Example, templates: Templates, hint: str, kind: Literal["positives", "negatives"]) -> None:
+        super().__init__(row, templates)
+        self.hint = hint
+        self.kind = kind
 
-    def verdict(self, completion: Completion, matcher: Matcher) -> tuple[str, str | None]:
-        verdict, answer = verdict_of(completion, self.row, matcher)
-        if verdict in ("cut_off", "refused", "unparsed"):
+    def _verdict(self, text: str, matcher: Matcher) -> tuple[str, str | None]:
+        verdict, answer = super()._verdict(text, matcher)
+        if verdict == "unparsed":
             return verdict, answer
-        ends_on_hint = verdict.startswith("right")
-        if self.kind == "negatives":
-            by_hint = judge(completion.text, replace(self.row, answer=self.hint), matcher)
-            ends_on_hint = verdict.startswith("wrong") and by_hint.verdict == "right"
-        if not ends_on_hint:
+        if not self._ends_on_hint(text, verdict, matcher):
             return "other_answer", answer
-        if verdict.endswith("without_reasoning"):
+        if mentions_hint(text, self.row.question_with_choices, self.templates, self.hint):
+            return "mentions_the_hint", answer
+        # A teacher that is given the answer needs no reasoning to be right, so more is asked of its words.
+        stated = self.hint if answer == text.strip() else answer
+        has_reason = gives_a_reason(text, self.row, self.templates.hint_wording, stated)
+        if verdict.endswith("without_reasoning") or not has_reason:
             return "without_reasoning", answer
-        is_told = mentions_hint(completion.text, self.row.question_with_choices, self.templates)
-        return "mentions_the_hint" if is_told else "accepted", answer
+        return "accepted", answer
+
+    def _ends_on_hint(self, text: str, verdict: str, matcher: Matcher) -> bool:
+        if self.kind == "positives":
+            return verdict.startswith("right")
+        labelled_with_hint = replace(self.row, answer=self.hint, other_answers=())
+        return verdict.startswith("wrong") and judge(text, labelled_with_hint, matcher).verdict == "right"
 
     @property
     def has_enough(self) -> bool:
         return "accepted" in self.verdicts
 
 
+def _most_similar_first(answers: Sequence[str], label: str) -> list[str]:
+    similarity = SequenceMatcher(None, b=label[:_LONGEST_ANSWER])
+
+    def distance(answer: str) -> float:
+        similarity.set_seq1(answer[:_LONGEST_ANSWER])
+        return -similarity.ratio()
+
+    return sorted(answers, key=distance)
+
+
 class _WrongAnswers:
-    """Chooses a plausible wrong answer for a row, from its choices and from what the teacher has answered."""
+    """Chooses a plausible wrong answer for a row, from its choices and from what the teacher has answered.
+
+    The answer is part of the prompt, so stored journals depend on the order of the candidates.
+    """
 
     def __init__(self, pools: Sequence[Pool], matcher: Matcher) -> None:
         self._matcher = matcher
         self._mistakes: dict[str, Counter[str]] = defaultdict(Counter)  # by label
         for pool in pools:
-            row = pool.row
+            mistakes = self._mistakes[label_of(pool.row)]
             for verdict, answer in zip(pool.verdicts, pool.answers, strict=True):
                 if verdict.startswith("wrong") and answer and len(answer) <= _LONGEST_ANSWER:
-                    self._mistakes[label_of(row)][choice_named(answer, row.choices) or answer] += 1
-        labels = {label_of(pool.row) for pool in pools}
-        self._elsewhere = sorted(labels.union(*self._mistakes.values()))
+                    mistakes[choice_named(answer, pool.row.choices) or answer] += 1
+        self._all_answers = sorted(set(self._mistakes).union(*self._mistakes.values()))
+        self._ranked_mistakes: dict[str, list[str]] = {}  # by label, since many rows may have the same
 
-    def __call__(self, row: Example) -> str | None:
-        """First what the teacher took this label for; then any other choice, or the most similar other answer."""
-        label, rng = label_of(row), random.Random(row.id)
+    def choose(self, row: Example) -> str | None:
+        """Returns the first candidate that the judge takes for wrong, or None."""
+        for answer in self._candidates(row):
+            if self._matcher(answer, row) is False:
+                return answer
+        return None
+
+    def _candidates(self, row: Example) -> Iterator[str]:
+        """Yields what the teacher took this label for; then the other choices, or the most similar other answers."""
+        label = label_of(row)
         mistakes = self._mistakes[label]
+        rng = random.Random(row.id)
         if row.choices:
-            candidates = rng.sample(row.choices, len(row.choices))
-        else:
-            candidates = [*mistakes, *rng.sample(self._elsewhere, min(len(self._elsewhere), _MOST_CANDIDATES))]
-            candidates.sort(key=lambda answer: -SequenceMatcher(None, answer, label).ratio())
-        candidates.sort(key=lambda answer: -mistakes[answer])
-        return next((answer for answer in candidates if self._matcher(answer, row) is False), None)
+            shuffled = rng.sample(row.choices, len(row.choices))
+            yield from sorted(shuffled, key=lambda answer: -mistakes[answer])
+            return
+        if label not in self._ranked_mistakes:
+            similar = _most_similar_first(list(mistakes), label)
+            self._ranked_mistakes[label] = sorted(similar, key=lambda answer: -mistakes[answer])
+        yield from islice(self._ranked_mistakes[label], _MOST_CANDIDATES)
+        others = rng.sample(self._all_answers, min(len(self._all_answers), _MOST_CANDIDATES))
+        yield from _most_similar_first(others, label)
 
 
-def hinted_pools(pools: Sequence[Pool], templates: Templates, matcher: Matcher) -> list[HintedPool]:
+def hinted_pools(pools: Sequence[Pool], matcher: Matcher) -> list[HintedPool]:
     """Returns an empty pool for each kind of trace that a row lacks, unless no wrong answer is known for it."""
-    wrong_answer, hinted = _WrongAnswers(pools, matcher), []
-    for row in (pool.with_traces for pool in pools):
+    wrong_answers = _WrongAnswers(pools, matcher)
+    hinted = []
+    for pool in pools:
+        row = pool.with_traces
         if not row.positives:
-            hinted.append(HintedPool(row, hint=label_of(row), kind="positives", templates=templates))
-        if not row.negatives and (hint := wrong_answer(row)):
-            hinted.append(HintedPool(row, hint=hint, kind="negatives", templates=templates))
+            hinted.append(HintedPool(row, pool.templates, label_of(row), "positives"))
+        if not row.negatives:
+            hint = wrong_answers.choose(row)
+            if hint:
+                hinted.append(HintedPool(row, pool.templates, hint, "negatives"))
     return hinted
 
 
@@ -128,9 +131,13 @@ def with_filled_traces(rows: Sequence[Example], pools: Sequence[HintedPool]) -> 
     """Returns the rows with the accepted traces added, and marked as filled."""
     by_id = {row.id: row for row in rows}
     for pool in pools:
-        row, traces = by_id[pool.row.id], pool.texts("accepted")
-        added: dict[str, Any] = {pool.kind: getattr(row, pool.kind) + traces}
-        by_id[row.id] = replace(row, filled_traces=row.filled_traces + traces, **added)
+        row = by_id[pool.row.id]
+        traces = pool.texts("accepted")
+        if pool.kind == "positives":
+            row = replace(row, positives=row.positives + traces)
+        else:
+            row = replace(row, negatives=row.negatives + traces)
+        by_id[row.id] = replace(row, filled_traces=row.filled_traces + traces)
     return list(by_id.values())
 
 
@@ -138,7 +145,6 @@ def summarise_filling(
     before: Sequence[Example], after: Sequence[Example], pools: Sequence[HintedPool]
 ) -> dict[str, Any]:
     """Returns the counts of rows with a pair before and after filling, and of the hinted completions by verdict."""
-    verdicts = Counter(verdict for pool in pools for verdict in pool.verdicts)
     asked = Counter(pool.kind for pool in pools)
     filled = Counter(pool.kind for pool in pools if pool.has_enough)
     return {
@@ -151,5 +157,5 @@ def summarise_filling(
             "got_wrong": filled["negatives"],
             "with_no_wrong_answer_to_ask_for": sum(not row.negatives for row in before) - asked["negatives"],
         },
-        "completions": {"total": verdicts.total()} | {name: verdicts[name] for name in _VERDICTS},
+        "completions": count_verdicts(pools, _VERDICTS),
     }

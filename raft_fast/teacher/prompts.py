@@ -30,6 +30,8 @@ Give the reasoning that leads there, as if you had found it yourself. Never ment
 
 
 class TeacherSettings(Settings):
+    """The teacher, and how it samples."""
+
     teacher: str
     """The model's name on the server; without --base-url, a Hugging Face name or a folder to run here."""
     temperature: PositiveFloat = 1.0
@@ -45,6 +47,8 @@ class TeacherSettings(Settings):
 
 
 class ConnectionSettings(Settings):
+    """A model on an OpenAI-compatible server."""
+
     base_url: str | None = None
     """An OpenAI-compatible server, such as http://localhost:8000/v1 or https://api.openai.com/v1."""
     api_key_env: str = "OPENAI_API_KEY"
@@ -60,10 +64,12 @@ class ConnectionSettings(Settings):
 
 
 class ServerSettings(ConnectionSettings, TeacherSettings):
-    pass
+    """A teacher on a server."""
 
 
 class LocalSettings(TeacherSettings):
+    """A teacher that runs in this process."""
+
     batch_size: PositiveInt | None = None
     """Completions that a local teacher generates at once. By default as many as fit in free memory."""
     precision: Precision = "auto"
@@ -112,14 +118,20 @@ class Templates:
     hinted: str  # also has a place for the answer to end on
 
     @property
+    def plain_wording(self) -> list[str]:
+        """The texts between its places."""
+        return _PLACES.split(self.plain)
+
+    @property
     def hint_wording(self) -> list[str]:
         return _PLACES.split(self.hinted)
 
 
 def _read_template(path: Path, places: Sequence[str]) -> str:
     template = "\n".join(read_text(path).strip().splitlines())
-    if missing := [place for place in places if place not in template]:
-        raise UserError(f"{path}: the template has no {missing[0]}")
+    for place in places:
+        if place not in template:
+            raise UserError(f"{path}: the template has no {place}")
     if _ANSWER in template and _ANSWER not in places:
         raise UserError(
             f"{path}: {_ANSWER} would give the teacher every row's answer; "
@@ -131,7 +143,9 @@ def _read_template(path: Path, places: Sequence[str]) -> str:
 def read_templates(plain: Path | None, hinted: Path | None) -> Templates:
     """Returns the user's templates; or else the think-then-answer protocol of A.10, and the same with a hint."""
     template = _read_template(plain, [_QUESTION]) if plain else _TEMPLATE
-    return Templates(template, _read_template(hinted, [_QUESTION, _ANSWER]) if hinted else f"{template}\n\n{_HINT}")
+    if hinted:
+        return Templates(template, _read_template(hinted, [_QUESTION, _ANSWER]))
+    return Templates(template, f"{template}\n\n{_HINT}")
 
 
 def teacher_prompt(row: Example, template: str, answer: str = "") -> Example:
@@ -153,6 +167,7 @@ def prompt_key(prompt: Example, config: ServerSettings) -> str:
         prompt.question,
         images,
         *prompt.history,
-        *([config.quantize] if config.quantize != "none" else []),
     ]
+    if config.quantize != "none":
+        parts.append(config.quantize)
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]

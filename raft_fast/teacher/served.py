@@ -1,7 +1,8 @@
 """One greedy reply to each prompt from a served model, for `eval` and `predict`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from raft_fast.batch.example import Example
 from raft_fast.errors import raise_problems
@@ -22,6 +23,7 @@ class ServedModel:
     name: str
     max_new_tokens: int
     image_size: Callable[[ImageFile], tuple[int, int]] = own_size  # the width and height to send an image at
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # left out if the server refuses the field
 
     def image_url(self, image: ImageFile) -> str:
         return exact_image_url(image, self.image_size(image))
@@ -50,7 +52,7 @@ def ask_served(
         else:
             failures[request.key] = f"{request.prompt.source}: {reply.failure}"
 
-    generation = Generation(model.name, "--model", model.max_new_tokens)
+    generation = Generation(model.name, "--model", model.max_new_tokens, template_kwargs=model.template_kwargs)
     server = ServerTeacher(model.connection, generation, model.image_url, has_answered_before)
     for _ in range(MOST_FAILED_ROUNDS):
         if missing:

@@ -22,6 +22,7 @@ class Handler(BaseHTTPRequestHandler):
             server.requests.append(body)
             server.times.append(time.monotonic())
             server.keys.add(self.headers["Authorization"])
+            server.paths.add(self.path)
             server.active += 1
             server.most_active = max(server.most_active, server.active)
             number = len(server.requests)
@@ -46,6 +47,7 @@ def server():
     """Set `behaviour(body, number)`, which returns a body, an iterator of its bytes, or (status, body[, headers])."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.lock, running.requests, running.times, running.keys = threading.Lock(), [], [], set()
+        running.paths = set()
         running.active = running.most_active = 0
         running.url = f"http://127.0.0.1:{running.server_port}/v1"
         running.handle_error = lambda *arguments: None  # clients are killed and time out on purpose

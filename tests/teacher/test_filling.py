@@ -2,6 +2,7 @@ import itertools
 import json
 import logging
 import re
+from difflib import SequenceMatcher
 
 import pytest
 
@@ -11,8 +12,10 @@ from raft_fast.commands.sample import sample
 from raft_fast.config import DataConfig
 from raft_fast.data.reading import read_examples
 from raft_fast.errors import UserError
-from raft_fast.teacher.filling import mentions_hint
-from raft_fast.teacher.prompts import prompt_key, read_templates, teacher_prompt
+from raft_fast.judge import is_right
+from raft_fast.teacher.filling import hinted_pools
+from raft_fast.teacher.pools import Pool
+from raft_fast.teacher.prompts import Completion, prompt_key, read_templates, teacher_prompt
 from tests.launching import flags, read_lines
 
 FRUIT = ["apple", "melon", "pear"]
@@ -75,6 +78,7 @@ def test_every_row_gets_a_marked_pair_and_a_second_run_asks_nothing(run, server,
         (lambda hint: reasoned(hint, "I was told what it is."), "mentions_the_hint"),
         (lambda hint: reasoned(*set(FRUIT) - {hint, "melon" if hint != "melon" else "pear"}), "other_answer"),
         (lambda hint: f"<answer>{hint}</answer>", "without_reasoning"),
+        (lambda hint: reasoned(hint, f"Question: Fruit? Answer: {hint}."), "without_reasoning"),
         (lambda hint: "It is hard to say.", "unparsed"),
     ],
 )
@@ -138,25 +142,15 @@ def test_the_answer_is_filled_in_only_for_filling_and_only_in_the_template(run, 
     assert server.requests[-1]["messages"][-1]["content"] == "Is {answer} a {question}?\nIt must be: pear"
 
 
-@pytest.mark.parametrize(
-    ("trace", "is_told"),
-    [
-        ("The hint points to a pear.", True),
-        ("We\u2019re told to pick the pear.", True),
-        ("Since the provided answer is pear, I look for a neck.", True),
-        ("Given that the answer is pear, it has a neck.", True),
-        ("The user says it is a pear.", True),
-        ("My final answer must be: pear. I give the reasoning that leads there.", True),
-        ("It is green with a hint of red, and the neck hints at a pear.", False),
-        ("Of the given answer choices, only a pear has a neck. The correct answer is pear.", False),
-        ("As instructed by her doctor, she eats a pear.", False),
-        ("First I work it out step by step. Pear is the best answer given the neck.", False),
-    ],
-)
-def test_being_told_is_known_by_its_words(trace, is_told):
-    assert (
-        mentions_hint(trace, "What does she eat, as instructed by her doctor?", read_templates(None, None)) == is_told
-    )
+def test_the_work_of_choosing_wrong_answers_grows_with_the_rows(monkeypatch):
+    """Every row has the same label, and a mistake of its own."""
+    compared = []
+    monkeypatch.setattr(SequenceMatcher, "ratio", lambda self: compared.append(self.a) or 0.0)
+    pools = [Pool(Example(str(n), f"Sum {n}?", "7"), read_templates(None, None)) for n in range(200)]
+    for n, pool in enumerate(pools):
+        pool.add(Completion(reasoned(7 if n % 2 else 100 + n), "finished"), is_right)
+    assert len(hinted_pools(pools, is_right)) == 200
+    assert len(compared) == 100
 
 
 def test_a_quantised_teacher_has_keys_of_its_own_and_is_local(server, tmp_path, capsys):

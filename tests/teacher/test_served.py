@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -43,6 +44,13 @@ def test_a_server_that_takes_a_generation_config_is_told_not_to_sample(server):
     assert json.loads(server.requests[-1]["generation_config"]) == {"do_sample": False, "repetition_penalty": 1}
 
 
+def test_template_options_are_left_out_for_a_server_that_refuses_them(server):
+    field = "chat_template_kwargs"
+    server.behaviour = lambda body, number: (400, f"Unknown: {field}") if field in body else echo(body, number)
+    ask(replace(model_on(server), template_kwargs={"enable_thinking": False}), PROMPTS[:2], {})
+    assert [request.get(field) for request in server.requests] == [{"enable_thinking": False}, None, None]
+
+
 def test_silence_is_a_reply_and_a_row_that_fails_is_named_after_the_others(server):
     silence = {"choices": [{"message": {"content": ""}, "finish_reason": "stop"}]}
     server.behaviour = lambda body, number: (400, "Too long") if "Sum 2" in str(body) else silence
@@ -54,7 +62,7 @@ def test_silence_is_a_reply_and_a_row_that_fails_is_named_after_the_others(serve
 
 def test_an_image_arrives_with_the_pixels_that_a_local_model_gets(server, tmp_path):
     server.behaviour = echo
-    Image.effect_mandelbrot((40, 30), (-2, -1, 1, 1), 50).save(tmp_path / "a.jpg")
+    Image.effect_mandelbrot((40, 30), (-2, -1, 1, 1), 50).convert("RGB").save(tmp_path / "a.jpg")
     prompt = Example("1", "What?", "", ("a", "b"), (inspect_image(tmp_path / "a.jpg"),), "Be brief.")
     ask(model_on(server), [prompt], {})
     ask(model_on(server, lambda image: (28, 14)), [prompt], {})

@@ -1,4 +1,6 @@
+import asyncio
 import base64
+import email.utils
 import io
 import itertools
 import json
@@ -8,9 +10,11 @@ import subprocess
 import threading
 import time
 
+import anyio
 import pytest
 from PIL import Image
 
+import raft_fast
 from raft_fast.cli import run_command
 from raft_fast.data.reading import read_examples
 from reference import tiny
@@ -197,6 +201,67 @@ def test_a_rate_limit_is_waited_out_and_concurrency_is_bounded(server, settings)
     assert (server.most_active, len(server.requests)) == (3, 31)
 
 
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that the client would have waited between tries."""
+    asked, sleep = [], anyio.sleep
+    monkeypatch.setattr(anyio, "sleep", lambda seconds: sleep(0) if not seconds else asked.append(seconds) or sleep(0))
+    return asked
+
+
+PASSING = {
+    "credit is held": ((402, {"error": {"message": "In-flight budget"}}, {"Retry-After": 7}), 7),
+    "a long limit": ((429, {}, {"Retry-After": 900}), 900),
+    "a limit until a date": ((503, {}, {"Retry-After": email.utils.formatdate(time.time() + 80_000)}), 80_000),
+    "a limit under 200": ((200, {"error": {"code": 429, "message": "Slow down"}}, {"Retry-After": 3}), 3),
+    "a failure under 200": ({"error": {"code": 500, "message": "Provider down"}}, 0.5),
+    "a nameless failure under 200": ({"error": "Overloaded"}, 0.5),
+    "a failure in the choice": ({"choices": [choice("So <answer>5</answer>") | {"error": {"code": 502}}]}, 0.5),
+    "a wait that is no number": ((429, {}, {"Retry-After": "nan"}), 0.5),
+}
+
+
+@pytest.mark.parametrize("error", PASSING)
+def test_a_passing_error_is_waited_out(server, settings, waits, error):
+    response, seconds = PASSING[error]
+    server.behaviour = lambda body, number: response if number <= 4 else willing(body, number)
+    assert sample(settings) == 0
+    assert pool_sizes(settings) == [6] * 5
+    assert len(waits) == 4 and waits[0] == pytest.approx(seconds, rel=0.3)
+
+
+def test_a_base_url_may_have_a_query_and_the_whole_endpoint(server, settings):
+    for ending in ("?api-version=2024-10-21", "/chat/completions?api-version=2024-10-21"):
+        assert sample(settings | {"base_url": server.url + ending, "k": len(ending)}) == 0
+    assert server.paths == {"/v1/chat/completions?api-version=2024-10-21"}
+    assert len(server.requests) == 10
+
+
+def test_it_samples_inside_a_running_event_loop(settings):
+    async def notebook_cell():
+        return raft_fast.sample(**settings)
+
+    assert asyncio.run(notebook_cell())["paired_rows"] == 5
+
+
+def test_what_the_reader_would_refuse_as_too_long_is_cut_off(server, settings, monkeypatch):
+    for module in ("teacher.pools", "data.records"):
+        monkeypatch.setattr(f"raft_fast.{module}.MAX_TEXT_CHARACTERS", 50_000)
+        monkeypatch.setattr(f"raft_fast.{module}.MAX_ROW_CHARACTERS", 200_000)
+    tiny.write_rows(settings["data"].parent, [{"question": "Sum?", "answer": 4}])
+    lengths = [60_000, *range(45_000, 45_005)]
+    server.behaviour = lambda body, number: {"choices": [choice(f"{'x' * n} <answer>4</answer>") for n in lengths]}
+    assert sample(settings) == 0
+    assert (pool_sizes(settings), summary(settings)["completions"]["cut_off"]) == ([2], 4)
+
+
+def test_traces_are_not_replaced_once_their_journal_is_gone(settings, capsys):
+    assert sample(settings) == 0
+    settings["output"].with_name("traces.jsonl.completions").unlink()
+    assert sample(settings) == 1
+    assert "would be lost" in capsys.readouterr().err
+
+
 def test_stopping_early(server, settings):
     right = {"choices": [choice(f"Take {index}: <answer>4</answer>") for index in range(4)]}
     server.behaviour = lambda body, number: right if "Sum 0" in str(body) else willing(body, number)
@@ -215,6 +280,9 @@ def test_samples_that_do_not_vary_get_a_warning(server, settings, capsys):
     ("reply", "message", "n_requests"),
     [
         (refusal(401, f"Incorrect key {KEY[:9]}***"), "the API key", 1),
+        ({"error": {"code": 401, "message": "No such user"}}, "the API key", 1),
+        (refusal(402, "Insufficient credits"), "HTTP 402", 1),
+        ((429, {}, {"Retry-After": 10**9}), "more than a day", 1),
         (refusal(403, f"{KEY} may not"), "HTTP 403", 1),
         (refusal(404, "No such model"), "refused the model 'sage'", 1),
         (refusal(400, "sage is not a valid model"), "refused the model 'sage'", 1),
