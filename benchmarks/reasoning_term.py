@@ -25,8 +25,8 @@ from raft_fast.engine.ranks import Ranks, join_ranks
 from raft_fast.engine.start import start
 from raft_fast.inputs import Inputs, read_inputs
 from raft_fast.objectives import Scores, loss_terms
-from raft_fast.training.loop import learning_rate, take_step
 from raft_fast.training.reasoning_share import ShareMeter, is_due
+from raft_fast.training.step import learning_rate, take_step
 
 _REPEATS = 4
 

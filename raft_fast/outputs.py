@@ -93,7 +93,7 @@ class Outputs:
 
     def wrote(self, path: Path) -> bool:
         """Returns whether this command wrote that file, and it is unchanged."""
-        return path.is_file() and not self.foreign_files(path)
+        return _files_under(path) == [path] and not self.foreign_files(path)
 
     def foreign_files(self, path: Path, by_name: bool = False) -> list[Path]:
         """Returns the files at or below `path` that this command did not write, or that have changed since.
@@ -152,6 +152,7 @@ class Outputs:
                     self.check_replaceable(path)
                 covers: Covers = "first line" if grows else "file"
                 self._record(path.parent, _Entry(self.command, path.name, covers, _checksum(partial, covers)))
+                files.sync(partial)
                 partial.replace(path)
             finally:
                 files.remove(partial)

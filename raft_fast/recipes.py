@@ -1,7 +1,7 @@
 """Recipes, which are settings as YAML files, and what a trained folder's recipe says about how to use it."""
 
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,7 +32,9 @@ class _RecipeLoader(yaml.SafeLoader):
 
     def construct_decimal(self, node: yaml.ScalarNode) -> int:
         """YAML would take 0123 for octal."""
-        return int(node.value) if node.value.isdecimal() else self.construct_yaml_int(node)
+        if node.value.isdecimal():
+            return int(node.value)
+        return self.construct_yaml_int(node)
 
 
 _RecipeLoader.add_constructor("tag:yaml.org,2002:int", _RecipeLoader.construct_decimal)
@@ -48,7 +50,8 @@ def read_recipe(path: Path) -> TrainConfig:
         raise UserError(f"{path}: not a valid YAML recipe: {error}") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path}: a recipe is lines of 'setting: value'")
-    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    version = settings.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
         raise UserError(f"{path}: format_version is {version!r}, and this release reads {FORMAT_VERSION}")
     if "steps" in settings and settings.get("epochs") is not None:
         raise UserError(f"{path}: steps and epochs both set the run's length; keep one")
@@ -64,49 +67,62 @@ def checked(kind: type[Config], settings: Mapping[str, Any], where: str = "") ->
 
 
 def _explain(detail: Any, kind: type[Settings]) -> str:
-    key = str(detail["loc"][0]) if detail["loc"] else ""
+    """Returns one of pydantic's errors in a line that names the setting."""
+    if not detail["loc"]:
+        return detail["msg"]
+    key = str(detail["loc"][0])
     if detail["type"] == "missing":
         return f"{key} must be given"
     if detail["type"] != "extra_forbidden":
-        return f"{key} is {detail['input']!r}: {detail['msg']}" if key else detail["msg"]
+        return f"{key} is {detail['input']!r}: {detail['msg']}"
     suggestion = "lr" if key == "learning_rate" else closest(key, kind.model_fields)
-    return f"unknown setting {key!r}; " + (f"did you mean {suggestion!r}?" if suggestion else "--help lists them all")
+    if suggestion:
+        return f"unknown setting {key!r}; did you mean {suggestion!r}?"
+    return f"unknown setting {key!r}; --help lists them all"
 
 
-def with_given_length(config: TrainConfig, given: Container[str]) -> TrainConfig:
-    """Returns settings in which `steps`, if it is among the names `given` over a recipe, replaces its `epochs`."""
-    if "steps" not in given:
-        return config
-    if "epochs" in given and config.epochs is not None:
-        raise UserError("--steps and --epochs both set the run's length; give one")
-    return config.model_copy(update={"epochs": None})
+def _portable_path(name: str, path: Path) -> str:
+    if name.endswith("data") and is_hub_name(path):
+        return str(path)
+    return str(path.resolve())
 
 
 def portable_settings(config: ModelConfig) -> dict[str, Any]:
-    """Returns every setting, so that they mean the same if a default changes, and from any directory."""
-    settings = config.model_dump(mode="json") | {"overwrite": False}
+    """Returns every setting as a JSON value that means the same from any directory, and if a default changes."""
+    settings = config.model_dump(mode="json")
+    settings["overwrite"] = False
     for name, value in config:
-        paths = [each for each in (value if isinstance(value, tuple) else [value]) if isinstance(each, Path)]
-        texts = [str(path if name.endswith("data") and is_hub_name(path) else path.resolve()) for path in paths]
-        if texts:
-            settings[name] = texts[0] if len(texts) == 1 else texts
+        values = value if isinstance(value, tuple) else (value,)
+        paths = [_portable_path(name, each) for each in values if isinstance(each, Path)]
+        if len(paths) == 1:
+            settings[name] = paths[0]
+        elif paths:
+            settings[name] = paths
     if Path(config.model).is_dir():
         settings["model"] = str(Path(config.model).resolve())
-    return settings | ({"beta": config.objective_beta} if isinstance(config, TrainConfig) else {})
+    if isinstance(config, TrainConfig):
+        settings["beta"] = config.objective_beta
+    return settings
 
 
-def write_recipe(config: TrainConfig, path: Path) -> None:
+def as_yaml(config: TrainConfig) -> bytes:
+    """Returns the recipe that `read_recipe` reads back as these settings."""
     settings = {"format_version": FORMAT_VERSION} | portable_settings(config)
     if config.epochs is not None:
         del settings["steps"]
-    write_whole(path, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode()
+
+
+def write_recipe(config: TrainConfig, path: Path) -> None:
+    write_whole(path, as_yaml(config))
 
 
 def check_adapter(folder: Path) -> None:
     """Raises a UserError unless the folder holds an adapter whose weights are all there."""
     _check_adapter_files(folder)
+    weights = folder / "adapter_model.safetensors"
     try:
-        safe_open(weights := folder / "adapter_model.safetensors", "numpy")
+        safe_open(weights, "numpy")
     except SafetensorError as error:
         remedy = "copy it again, or give another --adapter, such as one of the run's checkpoints"
         raise UserError(f"{weights} is damaged or cut short ({error}); {remedy}") from None
@@ -121,12 +137,18 @@ def _check_adapter_files(folder: Path) -> None:
 
 def training_recipe(folder: Path) -> TrainConfig | None:
     """Returns the recipe that trained the folder's weights, or None if another tool did."""
-    return read_recipe(folder / RECIPE_NAME) if (folder / RECIPE_NAME).is_file() else None
+    if not (folder / RECIPE_NAME).is_file():
+        return None
+    return read_recipe(folder / RECIPE_NAME)
 
 
 def trained_folder(config: ModelConfig) -> Path | None:
-    """Returns the adapter's folder, or else the model's if raft_fast tuned it."""
-    return config.adapter or (Path(config.model) if Path(config.model, RECIPE_NAME).is_file() else None)
+    """Returns the adapter's folder, or else the model's if raft_fast tuned or exported it."""
+    if config.adapter:
+        return config.adapter
+    if Path(config.model, RECIPE_NAME).is_file():
+        return Path(config.model)
+    return None
 
 
 def prompt_as_trained(folder: Path) -> dict[str, Any]:

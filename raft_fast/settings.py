@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from raft_fast import recipes
+from raft_fast.batch.task import Task
 from raft_fast.config import InferenceConfig, ModelConfig, TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
@@ -59,15 +60,16 @@ def _from_recipe(kind: type[Config], recipe: Path | Values | None) -> dict[str, 
 def _as_trained(config: ModelConfig) -> dict[str, Any]:
     """Returns the settings that the adapter brings. A tuned or exported model brings its prompt, except to training."""
     folder = recipes.trained_folder(config)
-    if folder is None:
+    if folder is None or (isinstance(config, TrainConfig) and not config.adapter):
         return {}
     is_served = getattr(config, "base_url", None) is not None  # then `model` is a name on the server
     if config.adapter and not is_served:
-        settings = recipes.settings_as_trained(config.adapter)
-    elif isinstance(config, TrainConfig):
-        settings = {}
+        settings = recipes.settings_as_trained(folder)
     else:
         settings = recipes.prompt_as_trained(folder)
+    task = Task.load(folder)
+    if task:
+        settings |= task.model_dump(include={"instruction", "instruction_position", "max_image_tokens"})
     return {name: value for name, value in settings.items() if name in type(config).model_fields}
 
 

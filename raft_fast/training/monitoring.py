@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,63 +11,74 @@ from typing import Any
 import torch
 
 from raft_fast.config import ValidationConfig
+from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError
-from raft_fast.evaluation.metrics import describe, summarise
-from raft_fast.evaluation.predictions import Predictor
-from raft_fast.training.checkpoint import Checkpointer
+from raft_fast.training.result import best_step
+from raft_fast.training.run_folder import OUTPUTS, RunFolder
+from raft_fast.training.saving import WeightSaver
 
 logger = logging.getLogger(__name__)
 
-Log = Callable[[str, Mapping[str, Any]], None]
+Log = Callable[[str, Mapping[str, Any]], None]  # takes a section's name and one step's metrics
+OnProgress = Callable[[int], object]  # takes the number of rows that were just done
+# Takes the engine and the step. Returns the metrics of the held-out rows, and a prediction for each.
+Evaluate = Callable[[Engine, int, OnProgress | None], tuple[dict[str, Any], list[dict[str, Any]]]]
 
 
 class Validation:
-    """Evaluates the held-out rows during training, and keeps the best adapter."""
+    """Records evaluations during training, and keeps the best weights. Without `evaluate`, none is ever due."""
 
-    def __init__(self, predict: Predictor, config: ValidationConfig, steps: int, saver: Checkpointer, log: Log) -> None:
-        self._predict, self._config, self._last_step, self._log = predict, config, steps, log
-        self._checkpointer, self._folder, self._ranks = saver, saver.folder, predict.engine.ranks
-        self._history = self._ranks.on_first(self._folder.validation_history)
+    def __init__(
+        self,
+        evaluate: Evaluate | None,
+        config: ValidationConfig,
+        last_step: int,
+        folder: RunFolder,
+        saver: WeightSaver,
+        log: Log,
+    ) -> None:
+        self._evaluate = evaluate
+        self._config = config
+        self._last_step = last_step
+        self._folder = folder
+        self._saver = saver
+        self._log = log
+        self._history = saver.engine.ranks.on_first(folder.validation_history)
+
+    @property
+    def latest(self) -> dict[str, Any] | None:
+        return self._history[-1] if self._history else None
 
     def is_due(self, step: int) -> bool:
+        if self._evaluate is None:
+            return False
         every = self._config.eval_every
         return step in (0, self._last_step) or (every > 0 and step % every == 0)
 
-    def run(self, step: int, on_progress: Callable[[int], object] | None = None) -> None:
-        predictions, seconds = self._predict(on_progress)
-        metrics = {"step": step} | summarise(predictions, seconds)
+    def run(self, step: int, on_progress: OnProgress | None = None) -> None:
+        assert self._evaluate
+        engine = self._saver.engine
+        metrics, predictions = self._evaluate(engine, step, on_progress)
+        metrics = {"step": step} | metrics
         self._history.append(metrics)
-        logger.info("held out, step %d: %s", step, describe(metrics))
         self._log("validation", metrics)
-        self._ranks.on_first(lambda: self._folder.add_validation(metrics, predictions))
-        if self._config.eval_every and self.best_step == step:
-            self._checkpointer.save_trained(self._folder.best)
-
-    @property
-    def best_step(self) -> int | None:
-        """Among the trained adapters. The answer's likelihood breaks a tie."""
-        trained = self._history[1:]
-        best = max(trained, key=lambda metrics: (metrics[self._config.best_by], -metrics["sft_loss"]), default=None)
-        return best["step"] if best else None
-
-    def log_summary(self) -> None:
-        logger.info("held out, before training: %s", describe(self._history[0]))
-        logger.info("held out, after training: %s", describe(self._history[-1]))
-        if self._config.eval_every:
-            best_by, folder = self._config.best_by, self._folder.best
-            logger.info("the best by %s, from step %s, is in %s", best_by, self.best_step, folder)
+        engine.ranks.on_first(lambda: self._folder.add_validation(metrics, predictions))
+        if self._config.eval_every and best_step(self._history, self._config.best_by) == step:
+            self._saver.save(self._folder.best, metrics)
 
 
 @contextmanager
 def dashboards(names: Sequence[str], folder: Path, settings: dict[str, Any], first_step: int) -> Iterator[Log]:
     """Yields a function that sends one step's metrics, under a section's name, to TensorBoard or Weights & Biases."""
-    board = run = None
+    board = None
+    run = None
     with ExitStack() as stack:
         if "tensorboard" in names:
             from torch.utils.tensorboard import SummaryWriter
 
             # TensorBoard then hides the steps that an interrupted run took after its checkpoint.
             purge_step = first_step if first_step > 1 else None
+            OUTPUTS.reserve(folder / "tensorboard", "events.out.tfevents.*")
             board = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=purge_step))
         if "wandb" in names:
             import wandb
@@ -96,8 +108,10 @@ def profiling(path: Path | None, n_steps: int) -> Iterator[Callable[[], None]]:
         return
 
     def write(profiler: torch.profiler.profile) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        profiler.export_chrome_trace(str(path))
+        with tempfile.TemporaryDirectory() as scratch:
+            exported = Path(scratch, path.name)  # torch compresses by the name's suffix
+            profiler.export_chrome_trace(str(exported))
+            OUTPUTS.write(path, exported.read_bytes())
         logger.info("saved a trace for Perfetto in %s", path)
 
     schedule = torch.profiler.schedule(wait=0, warmup=min(2, n_steps - 1), active=2, repeat=1)

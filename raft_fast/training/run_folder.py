@@ -1,6 +1,5 @@
 """The files that a run leaves, and the record by which an unfinished run is known again."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Mapping, Sequence
@@ -8,22 +7,29 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from raft_fast import files
+from raft_fast import files, fingerprints, recipes
 from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, FolderConfig, TrainConfig, TrainingExecution
 from raft_fast.errors import UserError
-from raft_fast.images import ImageFile
-from raft_fast.recipes import portable_settings, write_recipe
-from raft_fast.training.ownership import evaluation_settings, users_files
+from raft_fast.fingerprints import Fingerprint
+from raft_fast.fingerprints import of_rows as fingerprint  # noqa: F401
+from raft_fast.outputs import MANIFEST_NAME, Outputs
 
 FORMAT_VERSION = 1  # of a checkpoint, and of unfinished.json
+OUTPUTS = Outputs("train")
+_EVALUATIONS = Outputs("eval")
 
-# How the rows are read may change too, since the rows themselves are compared.
-_MAY_CHANGE = {*FolderConfig.model_fields, *TrainingExecution.model_fields, *DataConfig.model_fields}
-_MAY_CHANGE |= {"generation_batch_size"}
-_METRICS, _VALIDATION_METRICS = "metrics.jsonl", "validation_metrics.jsonl"
-_HISTORY = _METRICS, _VALIDATION_METRICS, "best"  # each checkpoint has its own copy of these
-_RESULTS = "checkpoints", "predictions", "tensorboard", "profile", *_HISTORY, "adapter", "model"
+# These may change when a run resumes. How the rows are read is among them, since the rows themselves are compared.
+_MAY_CHANGE = {
+    *FolderConfig.model_fields,
+    *TrainingExecution.model_fields,
+    *DataConfig.model_fields,
+    "generation_batch_size",
+}
+_METRICS = "metrics.jsonl"
+_VALIDATION_METRICS = "validation_metrics.jsonl"
+_LOGS = _METRICS, _VALIDATION_METRICS
+_RESULTS = "checkpoints", "predictions", "tensorboard", "profile", *_LOGS, "best", "adapter", "model"
 
 
 def check_version(path: Path, version: object) -> None:
@@ -31,149 +37,195 @@ def check_version(path: Path, version: object) -> None:
         raise UserError(f"{path} has format {version!r}, and this release reads {FORMAT_VERSION}")
 
 
-def _content(value: Any) -> Any:
-    """Leaves out empty fields, so that a release can add one and still resume what an earlier one began."""
-    if isinstance(value, ImageFile):
-        return value.digest
-    return {name: content for name, content in vars(value).items() if content and name not in ("source", "task_question")}
-
-
-def fingerprint(examples: Sequence[Example]) -> str:
-    """Returns a text that is the same for the same rows, wherever their files are."""
-    digest = hashlib.sha256()
-    for example in examples:
-        digest.update(json.dumps(example, default=_content).encode())
-    return f"{len(examples)} rows with checksum {digest.hexdigest()[:16]}"
-
-
-def run_identity(config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> dict[str, Any]:
-    """Returns all that decides the run's results. Files count by their content, so they may move."""
-    settings = {name: value for name, value in portable_settings(config).items() if name not in _MAY_CHANGE}
-    settings["data"] = fingerprint(training)
+def run_identity(config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> Fingerprint:
+    """Returns the fingerprint of all that decides the run's results."""
+    rows = {"data": training}
     if config.eval_data:
-        settings["eval_data"] = fingerprint(held_out)
-    if config.adapter:
-        digest = files.checksum(config.adapter / "adapter_model.safetensors")
-        settings["adapter"] = f"weights with checksum {digest[:16]}"
-    return settings
+        rows["eval_data"] = held_out
+    return fingerprints.fingerprint(config, rows, leave_out=_MAY_CHANGE)
 
 
-def _copy_history(source: Path, target: Path) -> None:
-    for name in _HISTORY:
-        if (source / name).is_dir():
-            shutil.copytree(source / name, target / name, copy_function=shutil.copyfile)
-        elif (source / name).exists():
-            shutil.copyfile(source / name, target / name)
+def _copy_own_files(source: Path, target: Path) -> None:
+    """Copies a folder of saved weights, without what the user or an evaluation has put there."""
+    for path in source.rglob("*"):
+        if OUTPUTS.wrote(path):
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
 
 
 class RunFolder:
+    """Only the first rank changes it, under its lock."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoints, self.best = path, path / "checkpoints", path / "best"
-        self.adapter, self.model = path / "adapter", path / "model"  # the result is one of these
+        self.path = path
+        self.recipe = path / "config.yaml"
+        self.checkpoints = path / "checkpoints"
+        self.predictions = path / "predictions"
+        self.best = path / "best"
+        self.adapter = path / "adapter"  # the result
+        self.model = path / "model"  # the result of full fine-tuning
         self.unfinished = path / "unfinished.json"  # from before the first step until after the result
 
     @property
     def is_unfinished(self) -> bool:
         return self.unfinished.exists() and not (self.adapter.exists() or self.model.exists())
 
-    def _results(self) -> list[Path]:
-        return [self.path / name for name in _RESULTS if (self.path / name).exists()]
-
-    def _evaluations(self) -> list[Path]:
-        """Returns the files of this run's evaluations that stand in its folder."""
-        found = []
-        for metrics in self.path.rglob("metrics.json") if self._results() else ():
-            settings = evaluation_settings(metrics)
-            if settings and Path(settings["adapter"] or str(settings["model"])).is_relative_to(self.path.resolve()):
-                found += [metrics, metrics.with_name("predictions.jsonl")]
-        return found
-
-    def check_free(self, config: TrainConfig) -> None:
-        """Raises a UserError unless the run can start or resume here with no loss of anything of the user's."""
-        files.check_writable("--output", self.path)
-        results = self._results()
-        sources = [("adapter", config.adapter), ("model", config.model), ("chat template", config.chat_template)]
-        for name, source in [*sources, *(("data", path) for path in (*(config.data or ()), config.eval_data))]:
-            if source and any(Path(source).resolve().is_relative_to(path.resolve()) for path in results):
-                raise UserError(f"{self.path} holds the {name} that this run starts from; choose another --output")
-        foreign = users_files(self.path, ["config.yaml", "unfinished.json", *_RESULTS])
-        if foreign := sorted(set(foreign) - set(self._evaluations() if foreign else ())):
-            more = f" and {len(foreign) - 1} more" if foreign[1:] else ""
-            raise UserError(f"raft_fast did not write {foreign[0]}{more}; move that away, or choose another --output")
-        if results and not self.is_unfinished and not config.overwrite:
-            raise UserError(f"{self.path} already holds a run; choose another --output, or pass --overwrite")
-
     def locked(self) -> AbstractContextManager[None]:
         in_use = f"{self.path} is in use by another run; stop it, or choose another --output"
         return files.exclusive_lock(self.path / ".lock", in_use)
 
-    def read_unfinished(self, identity: Mapping[str, Any]) -> dict[str, str]:
+    def check_free(self, config: TrainConfig) -> None:
+        """Raises a UserError unless the run can start or resume here with no loss of anything of the user's."""
+        files.check_writable("--output", self.path)
+        self._check_holds_no_input(config)
+        OUTPUTS.refuse(self._foreign_files(config))
+        if self._results() and not self.is_unfinished and not config.overwrite:
+            raise UserError(f"{self.path} already holds a run; choose another --output, or pass --overwrite")
+
+    def _results(self) -> list[Path]:
+        return [self.path / name for name in _RESULTS if (self.path / name).exists()]
+
+    def _check_holds_no_input(self, config: TrainConfig) -> None:
+        sources = [("adapter", config.adapter), ("model", config.model), ("chat template", config.chat_template)]
+        for path in (*(config.data or ()), config.eval_data):
+            sources.append(("data", path))
+        for result in self._results():
+            for name, source in sources:
+                if source and Path(source).resolve().is_relative_to(result.resolve()):
+                    raise UserError(f"{self.path} holds the {name} that this run starts from; choose another --output")
+
+    def _foreign_files(self, config: TrainConfig) -> list[Path]:
+        foreign = OUTPUTS.foreign_files(self.unfinished)
+        if not self._is_edited_recipe_of(config):
+            foreign += OUTPUTS.foreign_files(self.recipe)
+        for name in _RESULTS:
+            for path in OUTPUTS.foreign_files(self.path / name):
+                if not self._is_damage(path):
+                    foreign.append(path)
+        if not foreign:
+            return []
+        return sorted(set(foreign) - set(self._evaluations()))
+
+    def _is_damage(self, changed: Path) -> bool:
+        """A changed file in a checkpoint counts as damage while the run is unfinished, or once it is set aside."""
+        if self.checkpoints not in changed.parents or OUTPUTS.foreign_files(changed, by_name=True):
+            return False
+        return self.is_unfinished or changed.relative_to(self.checkpoints).parts[0].startswith("damaged-")
+
+    def _is_edited_recipe_of(self, config: TrainConfig) -> bool:
+        """The user may edit our config.yaml and run that. It then already holds the run's settings, and stays."""
+        if not OUTPUTS.foreign_files(self.recipe) or OUTPUTS.foreign_files(self.recipe, by_name=True):
+            return False
+        try:
+            edited = recipes.read_recipe(self.recipe)
+        except UserError:
+            return False
+        return recipes.portable_settings(edited) == recipes.portable_settings(config)
+
+    def _evaluations(self) -> list[Path]:
+        """Returns the files that `eval` wrote within this folder about this run's weights."""
+        if not self._results():
+            return []
+        found = []
+        for metrics in filter(_EVALUATIONS.wrote, self.path.rglob("metrics.json")):
+            settings = json.loads(metrics.read_bytes())["settings"]
+            if Path(settings["adapter"] or settings["model"]).is_relative_to(self.path.resolve()):
+                found += filter(_EVALUATIONS.wrote, metrics.parent.iterdir())
+        return found
+
+    def read_unfinished(self, identity: Fingerprint) -> dict[str, str]:
         """Returns the kernels that the unfinished run chose. Raises a UserError unless it has that identity."""
         try:
-            stored = json.loads(self.unfinished.read_bytes())
-            check_version(self.unfinished, stored["format_version"])
-            defaults = TrainConfig().model_dump(mode="json", include=set(identity))  # for settings that are newer
-            then, kernels = defaults | dict(stored["settings"]), dict(stored.get("kernels", {}))
+            record = json.loads(self.unfinished.read_bytes())
+            check_version(self.unfinished, record["format_version"])
+            stored = dict(record["settings"])
+            kernels = dict(record.get("kernels", {}))
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{self.unfinished} cannot be read") from None
-        changes = [
-            f"\n  --{name.replace('_', '-')} was {then.get(name)!r}, and is now {identity.get(name)!r}"
-            for name in {**identity, **then}
-            if then.get(name) != identity.get(name) and name not in _MAY_CHANGE
-        ]
+        if stored.get("data") == identity["data"]:
+            stored["unpaired"] = identity["unpaired"]  # it only chooses the rows
+        changes = fingerprints.changes(stored, identity)
         if changes:
-            raise UserError(f"{self.path} holds an unfinished run with other settings or data:{''.join(changes)}")
+            heading = f"{self.path} holds an unfinished run with other settings or data:"
+            raise UserError("\n  ".join([heading, *changes]))
         return kernels
 
-    def write_unfinished(self, identity: Mapping[str, Any], kernels: Mapping[str, str]) -> None:
+    def resumes(self, config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> bool:
+        """Returns whether the folder holds this run, unfinished and with a checkpoint."""
+        if not self.is_unfinished or not any(self.checkpoints.glob("step-*")):
+            return False
+        identity = run_identity(config.in_steps(len(training)), training, held_out)
+        try:
+            self.read_unfinished(identity)
+        except UserError:
+            return False
+        return True
+
+    def write_unfinished(self, identity: Fingerprint, kernels: Mapping[str, str]) -> None:
         record = {"format_version": FORMAT_VERSION, "settings": identity, "kernels": kernels}
-        files.write_whole(self.unfinished, json.dumps(record, indent=2).encode())
-        files.sync(self.unfinished, self.path)
+        OUTPUTS.write(self.unfinished, json.dumps(record, indent=2).encode())
+        files.sync(self.path)
+
+    def _write_recipe(self, config: TrainConfig) -> None:
+        if not self._is_edited_recipe_of(config):
+            OUTPUTS.write(self.recipe, recipes.as_yaml(config))
 
     def start(self, config: TrainConfig) -> None:
-        """Replaces an earlier run, with its evaluations here, which a report would take for the new one's."""
-        files.remove(*self._evaluations(), *files.leftovers(self.path))
+        """Replaces an earlier run. Its evaluations go too, since a report would take them for the new run's."""
+        OUTPUTS.refuse(self._foreign_files(config))  # again, since loading the model may have taken minutes
+        _EVALUATIONS.remove(*self._evaluations())
+        files.remove(*files.leftovers(self.path))
         for result in self._results():
             files.remove_whole(result)
-        self.path.mkdir(parents=True, exist_ok=True)
-        write_recipe(config, self.path / "config.yaml")
+        self._write_recipe(config)
 
     def copy_history(self, checkpoint: Path) -> None:
-        _copy_history(self.path, checkpoint)
+        """Copies the metrics and best/ into a checkpoint, for `rewind`."""
+        for name in _LOGS:
+            if (self.path / name).exists():
+                shutil.copyfile(self.path / name, checkpoint / name)
+        _copy_own_files(self.best, checkpoint / "best")
 
     def rewind(self, config: TrainConfig, step: int, checkpoint: Path) -> None:
         """Undoes all that was written after that step's checkpoint. If this is killed, it can be done again."""
-        predictions = self.path / "predictions"
-        later = [path for path in predictions.glob("step-*.jsonl") if int(path.stem.removeprefix("step-")) >= step]
-        files.remove(*later, *files.leftovers(predictions), *files.leftovers(self.path))
-        files.remove(*(self.path / name for name in _HISTORY))
-        _copy_history(checkpoint, self.path)
-        write_recipe(config, self.path / "config.yaml")
+        files.remove(*files.leftovers(self.path), *files.leftovers(self.predictions))
+        for path in list(self.predictions.glob("step-*.jsonl")):
+            if int(path.stem.removeprefix("step-")) >= step:
+                OUTPUTS.remove(path)
+        for name in _LOGS:
+            OUTPUTS.remove(self.path / name)
+            if (checkpoint / name).exists():
+                OUTPUTS.append(self.path / name, (checkpoint / name).read_bytes())
+        _EVALUATIONS.remove(*(path for path in self._evaluations() if path.is_relative_to(self.best)))
+        OUTPUTS.remove(self.best)
+        if (checkpoint / "best").exists():
+            with OUTPUTS.replacing_folder(self.best) as partial:
+                without_manifest = shutil.ignore_patterns(MANIFEST_NAME)
+                shutil.copytree(checkpoint / "best", partial, ignore=without_manifest, dirs_exist_ok=True)
+        self._write_recipe(config)
 
     def sync(self) -> None:
-        history = [path for path in self.path.iterdir() if path.name in (*_HISTORY, "config.yaml")]
-        files.sync(*history, *self.best.glob("*"))
-
-    def _append(self, name: str, metrics: Mapping[str, Any]) -> None:
-        with files.writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
+        """Waits until the metrics are on the disk."""
+        files.sync(*(self.path / name for name in _LOGS if (self.path / name).exists()))
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
-        self._append(_METRICS, metrics)
+        OUTPUTS.append(self.path / _METRICS, files.json_lines([metrics]))
 
     def add_validation(self, metrics: Mapping[str, Any], predictions: Sequence[Mapping[str, Any]]) -> None:
-        path = self.path / "predictions" / f"step-{metrics['step']}.jsonl"
-        files.write_json_lines(path, predictions)
-        with files.writing(path):
-            files.sync(path, path.parent)
-        self._append(_VALIDATION_METRICS, metrics)
-
-    def _read(self, name: str) -> list[dict[str, Any]]:
-        path = self.path / name
-        return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
+        OUTPUTS.write_json_lines(self.predictions / f"step-{metrics['step']}.jsonl", predictions)
+        with files.writing(self.predictions):
+            files.sync(self.predictions)
+        OUTPUTS.append(self.path / _VALIDATION_METRICS, files.json_lines([metrics]))
 
     def history(self) -> list[dict[str, Any]]:
-        return self._read(_METRICS)
+        return self._read_log(_METRICS)
 
     def validation_history(self) -> list[dict[str, Any]]:
-        return self._read(_VALIDATION_METRICS)
+        return self._read_log(_VALIDATION_METRICS)
+
+    def _read_log(self, name: str) -> list[dict[str, Any]]:
+        path = self.path / name
+        if not path.exists():
+            return []
+        return [json.loads(line) for line in path.read_bytes().splitlines()]

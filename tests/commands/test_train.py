@@ -51,17 +51,17 @@ def test_a_run_in_epochs_resumes_and_returns_all_its_results(settings, ranks, mo
         patches.setattr(loop, "take_step", lambda *given: take_step(*given) if given[1].step < 4 else 1 / 0)
         train.run(config)
     assert "encoding: 100%" in (shown := capsys.readouterr().err) and "3/3" in shown
-    with pytest.raises(UserError, match="--steps was 5, and is now 6"):
+    with pytest.raises(UserError, match="--steps was 6, and is now 8"):
         train.run(config.model_copy(update={"epochs": 4}))
     result = train.run(config, show_progress=False)
     assert "encoding" not in capsys.readouterr().err
     assert (result.folder, result.saved, result.plan) == (config.output, config.output / "adapter", None)
     assert list(result.metrics) == read_lines(config.output / "metrics.jsonl")
     assert [[line["step"] for line in each] for each in (result.metrics, result.validation_metrics)] == [
-        [1, 2, 3, 4, 5],
-        [0, 5],
+        [1, 2, 3, 4, 5, 6],
+        [0, 6],
     ]
-    assert read_recipe(config.output / "config.yaml").steps == 5
+    assert read_recipe(config.output / "config.yaml").steps == 6
 
 
 def test_a_process_trains_twice_outside_its_main_thread_and_frees_each_model(settings, ranks, monkeypatch):

@@ -36,6 +36,8 @@ class Fault:
             verb = {"os.rename": "rename", "os.remove": "remove", "os.rmdir": "remove", "os.mkdir": "make"}.get(event)
             if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
                 verb = "write"
+            if event == "os.rename" and str(arguments[1]).endswith(".jsonl"):  # a new file is renamed into place
+                verb, arguments = "write", arguments[1:]
             # rmtree names its files from their folder's descriptor.
             if verb and (str(arguments[0]).startswith(f"{folder}/") or (verb == "remove" and arguments[1] != -1)):
                 matches = re.search(self.pattern, f"{verb} {str(arguments[0]).removeprefix(f'{folder}/')}")

@@ -44,7 +44,9 @@ def test_overwrite_refuses_a_folder_with_a_file_of_the_users(finished, tmp_path,
         shutil.copytree(finished if holds == "a run" else ROOT / "tests/release/v0.1.0/finished", folder.path)
     folder.check_free(config)
     put(folder.path / name)
-    with pytest.raises(UserError, match="did not write" if name == "config.yaml" else f"did not write .*{name};"):
+    with pytest.raises(
+        UserError, match="did not write|has changed" if name == "config.yaml" else f"did not write .*{name};"
+    ):
         folder.check_free(config)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file
 
+from raft_fast.training.run_folder import OUTPUTS
 from reference import tiny
 from tests.launching import read_lines
 from tests.training import faults
@@ -21,13 +22,13 @@ KILLS = {
     "before the first checkpoint": Fault("write metrics", kill, nth=2),
     "with the first checkpoint all but in place": Fault(r"rename checkpoints/\.step-2", kill),
     "in mid-file": Fault(r"make checkpoints/\.step-3\.partial", faults.die_in_mid_file),
-    "in validation": Fault("write predictions", kill),
+    "in validation": Fault("write predictions/step", kill),
     "while the folder is wound back": Fault("write metrics", kill),
     "while an old checkpoint is removed": Fault(r"remove .*\.json$", kill, nth=2),
     "between the old best and the new": Fault(r"rename \.best\.partial", kill),
     "in a late epoch, with a best newer than the checkpoint": Fault("write metrics", kill, nth=3),
     "after the last step": Fault(r"make checkpoints/\.step-8", kill),
-    "while the adapter is written": Fault(r"write \.adapter\.partial/\.files", kill),
+    "while the adapter is written": Fault(r"write \.adapter\.partial/\.raft-fast-manifest", kill),
 }
 
 
@@ -187,7 +188,7 @@ def test_moved_data_a_torn_line_and_overwrite_do_not_hinder_resuming(killed, unb
 def test_a_setting_that_is_newer_than_the_run_counts_as_its_default(killed):
     record = json.loads((path := killed["output"] / "unfinished.json").read_text())
     del record["settings"]["weight_decay"]
-    path.write_text(json.dumps(record))
+    OUTPUTS.write(path, json.dumps(record).encode())
     assert "--weight-decay was 0.0, and is now 0.5" in run(killed | {"weight_decay": 0.5})[1]
     assert "after step 4 of 8" in finish(killed)
 
@@ -213,7 +214,7 @@ def test_a_changed_image_or_starting_adapter_is_refused(tiny_model, tmp_path):
     tiny.save_image(tmp_path / "a.png", 112, 56, seed=9)
     flip_a_bit(adapter / "adapter_model.safetensors")
     status, output = run(settings)
-    assert status == 1 and all(f"--{name} was" in output for name in ("data", "eval-data", "adapter"))
+    assert status == 1 and all(f"\n  --{name} " in output for name in ("data", "eval-data", "adapter"))
 
 
 def test_a_kill_just_after_the_adapter_leaves_a_finished_run(killed, unbroken):

@@ -64,6 +64,7 @@ def test_the_launcher_trains_an_adapter_that_plain_peft_generates_the_answers_wi
 
 
 def test_raft_fast_train_runs_without_a_launcher_and_counts_what_it_leaves_out(settings):
+    settings |= {"unpaired": "drop"}
     result = subprocess.run([*RAFT_FAST, "train", *flags(settings)], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "warning: 1 of 4 rows lack a right or a wrong trace, and are left out" in result.stdout
@@ -122,7 +123,7 @@ def test_metrics_reach_tensorboard_and_weights_and_biases(settings, train_here, 
     [
         ({"objective": "dpo", "without": "positive"}, "--without does not apply to --objective dpo"),
         ({"objective": "cot", "negatives": 2}, "--negatives does not apply"),
-        ({"objective": "simpo", "unpaired": "keep"}, "--unpaired does not apply"),
+        ({"quantize": "fp8", "compile": True}, "--compile does not work with the 8-bit weights of --quantize fp8"),
         ({"eval_every": 2}, "needs --eval-data"),
         ({"full_fine_tuning": True, "lora_rank": 8}, "--lora-rank does not apply to --full-fine-tuning"),
     ],
