@@ -1,7 +1,9 @@
 """Reads and checks a run's files. No weights are loaded until all its rows are known to be good."""
 
+import copy
 import functools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,11 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import with_swapped_pairs
-from raft_fast.batch.task import Task
+from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.config import ModelConfig, ObjectiveConfig, TrainConfig
 from raft_fast.data.classes import describe_classes, lost_classes
 from raft_fast.data.formats import read_text
-from raft_fast.data.reading import TRAINING, VALIDATION, describe_overlap, read_rows, report_bad_rows
+from raft_fast.data.reading import (
+    TRAINING,
+    VALIDATION,
+    Part,
+    describe_overlap,
+    describe_paths,
+    read_data_set,
+    report_bad_rows,
+)
+from raft_fast.data.task import task_of
+from raft_fast.data.trained import template_of_run, trained_task
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.objectives import OBJECTIVES
@@ -40,8 +52,11 @@ class Inputs:
 class ModelFit:
     """Refuses a row that does not fit the model. Loads the tokenizer late, so that a bad file is reported at once."""
 
-    def __init__(self, config: ModelConfig, checkpoint: Path | None = None) -> None:
-        self._config, self._checkpoint = config, checkpoint
+    def __init__(self, config: ModelConfig, task: Task | None = None, checkpoint: Path | None = None) -> None:
+        """`task` is the saved one, if any. The instruction and the image size are those of `config` all the same."""
+        self._config = config
+        self._task = (task or Task()).with_settings(config)
+        self._checkpoint = checkpoint
 
     @functools.cached_property
     def encoder(self) -> "SequenceEncoder":
@@ -54,12 +69,26 @@ class ModelFit:
             family = load_family(config.model, config.max_image_tokens, config.trust_remote_code, **trained)
             if config.chat_template:
                 family.use_chat_template(read_text(config.chat_template))
-            return SequenceEncoder(family, Task.of(config))
+            return SequenceEncoder(family, self._task)
         except UserError as error:
             raise CannotGoOn(error) from None
 
     def __call__(self, example: Example) -> None:
         self.encoder.check_fit(example)
+
+    def encoder_for(self, training: Sequence[Example]) -> "SequenceEncoder":
+        """Returns the encoder, with the question, the choices and the system prompt of these rows in its task."""
+        encoder = copy.copy(self.encoder)
+        encoder.task = task_of(training, encoder.task)
+        return encoder
+
+
+def task_to_train_from(config: ModelConfig) -> Task | None:
+    """Returns the task of the adapter or tuned model that a new run starts from, or None if it starts from neither."""
+    task = trained_task(config)
+    if task and task.template.framing == "prompt":  # new training is in the template's own format
+        return task.model_copy(update={"template": TemplateOptions()})
+    return task
 
 
 def _with_needed_traces(row: Example, config: ObjectiveConfig) -> Example:
@@ -101,39 +130,82 @@ def trainable_rows(rows: list[Example], config: ObjectiveConfig, name: str) -> l
     return usable
 
 
-def read_inputs(config: TrainConfig) -> Inputs:
-    assert config.data is not None
-    check_settings(config)
+def _check_packages(config: TrainConfig) -> None:
     for name in config.log_to:
         if find_spec(name) is None:
             raise UserError(f"--log-to {name} needs that package: pip install {name}")
+    if config.quantize == "nf4" and not config.dry_run and find_spec("bitsandbytes") is None:
+        raise UserError(f"--quantize {config.quantize} needs that package: pip install bitsandbytes")
+
+
+def inputs_of(
+    config: TrainConfig, training: list[Example], held_out: list[Example], encoder: "SequenceEncoder", name: str
+) -> Inputs:
+    """Returns a run's inputs from rows that have been read and checked. `name` is the training data's, for messages."""
+    if config.full_fine_tuning:
+        encoder.family.refuse_if_quantised("--full-fine-tuning")
+    if getattr(encoder.family.config, "quantization_config", None):
+        refuse_with_quantized(config, f"the quantised weights of {config.model}")
+    if config.eval_every and config.best_by == "rda" and not any(row.has_pair for row in held_out):
+        raise UserError(f"{config.eval_data}: no row has a right and a wrong trace, which --best-by rda needs")
+    return Inputs(trainable_rows(training, config, name), held_out, load_matcher(config.matcher), encoder)
+
+
+def _read(config: TrainConfig, checkpoint: Path | None) -> Inputs:
+    """Reads the rows for a new run, or for the one that left that checkpoint."""
+    assert config.data is not None
+    template = template_of_run(checkpoint.parent) if checkpoint else None
+    as_released = template is not None and template.framing == "prompt"
+    task = None if as_released else task_to_train_from(config)
+    if template:
+        task = (task or Task()).model_copy(update={"template": template})
+    fit = ModelFit(config, task, checkpoint)
+    parts = [Part(config.data, TRAINING, lambda row: fit(_with_needed_traces(row, config)))]
+    if config.eval_data:
+        parts.append(Part(config.eval_data, VALIDATION, fit))
+    readings = read_data_set(parts, config, task, as_released)
+    report_bad_rows(readings, config.skip_bad_rows)
+    training = readings[0].good
+    held_out = readings[1].good if config.eval_data else []
+    encoder = fit.encoder_for(training)
+    if as_released and encoder.task.rows == "unknown" and encoder.task.question is None:
+        logger.warning(
+            "warning: this run began under an earlier release, which asked its rows several questions, perhaps by "
+            "their labels. It goes on with those prompts; a new run would ask all rows alike"
+        )
+    return inputs_of(config, training, held_out, encoder, readings[0].name)
+
+
+def _read_for_run(config: TrainConfig) -> Inputs:
+    folder = RunFolder(config.output)
+    checkpoint = min(folder.checkpoints.glob("step-*"), default=None) if folder.is_unfinished else None
+    inputs = _read(config, checkpoint)
+    if checkpoint and config.overwrite and not folder.resumes(config, inputs.training, inputs.held_out):
+        return _read(config, None)  # it starts anew, and owes the old run nothing
+    return inputs
+
+
+def read_inputs(config: TrainConfig) -> Inputs:
+    """Checks the settings, the run's folder and every row. Returns the rows, and an encoder that holds the task."""
+    assert config.data is not None
+    check_settings(config)
+    _check_packages(config)
     if not config.dry_run:
-        if config.quantize == "nf4" and find_spec("bitsandbytes") is None:
-            raise UserError(f"--quantize {config.quantize} needs that package: pip install bitsandbytes")
         RunFolder(config.output).check_free(config)
     if config.adapter:
         check_adapter(config.adapter)
-    folder = RunFolder(config.output)
-    checkpoint = min(folder.checkpoints.glob("step-*"), default=None) if folder.is_unfinished else None
-    matcher, fit = load_matcher(config.matcher), ModelFit(config, checkpoint)
-    readings = [read_rows(config.data, config, TRAINING, lambda row: fit(_with_needed_traces(row, config)))]
-    readings += [read_rows(config.eval_data, config, VALIDATION, fit)] if config.eval_data else []
-    report_bad_rows(readings, config.skip_bad_rows)
-    if config.full_fine_tuning:
-        fit.encoder.family.refuse_if_quantised("--full-fine-tuning")
-    if getattr(fit.encoder.family.config, "quantization_config", None):
-        refuse_with_quantized(config, f"the quantised weights of {config.model}")
-    training, held_out = (
-        trainable_rows(readings[0].good, config, readings[0].name),
-        readings[1].good if config.eval_data else [],
-    )
-    if held_out and (overlap := describe_overlap(training, held_out)):
+    load_matcher(config.matcher)  # so that a wrong one is reported before the rows are read
+    inputs = _read_for_run(config)
+
+    overlap = describe_overlap(inputs.training, inputs.held_out)
+    if overlap:
         logger.warning("warning: %s", overlap)
-    if config.eval_every and config.best_by == "rda" and not any(row.has_pair for row in held_out):
-        raise UserError(f"{config.eval_data}: no row has a right and a wrong trace, which --best-by rda needs")
-    steps = config.in_steps(len(training)).steps
-    epochs, files = steps * config.batch_size / len(training), readings[0].name
-    logger.info("data: %d examples from %s; %d steps are %.3g epochs", len(training), files, steps, epochs)
+    n_rows = len(inputs.training)
+    steps = config.in_steps(n_rows).steps
+    epochs = steps * config.batch_size / n_rows
+    logger.info(
+        "data: %d examples from %s; %d steps are %.3g epochs", n_rows, describe_paths(config.data), steps, epochs
+    )
     beta = f", beta {config.objective_beta:g}" if OBJECTIVES[config.objective].prefers else ""
     logger.info("objective: %s%s", config.objective, beta)
-    return Inputs(training, held_out, matcher, fit.encoder)
+    return inputs

@@ -15,7 +15,7 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import global_batch
 from raft_fast.config import DataConfig, DataPaths, TrainConfig
 from raft_fast.data.canonical import canonical_row
-from raft_fast.data.reading import TRAINING, VALIDATION, describe_overlap, read_rows, report_bad_rows
+from raft_fast.data.reading import TRAINING, VALIDATION, Part, describe_overlap, read_data_set, report_bad_rows
 from raft_fast.data.traces import states_the_answer
 from raft_fast.inputs import ModelFit
 
@@ -164,8 +164,10 @@ def check(config: CheckConfig) -> None:
             handler.setStream(sys.stderr)
     recipe = TrainConfig(**config.model_dump(exclude={"as_json", "data"}, exclude_none=True))
     fit = ModelFit(recipe) if config.model else None
-    paths = (config.data, TRAINING), (config.eval_data, VALIDATION)
-    readings = [read_rows(path, config, splits, fit) for path, splits in paths if path]
+    parts = [Part(config.data, TRAINING, fit)]
+    if config.eval_data:
+        parts.append(Part(config.eval_data, VALIDATION, fit))
+    readings = read_data_set(parts, config)
     report_bad_rows(readings, config.skip_bad_rows, in_full=True)
 
     rows = readings[0].good

@@ -1,13 +1,20 @@
 """The canonical JSON row that an example is written as."""
 
+import functools
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from raft_fast.batch.example import Example
+from raft_fast.batch.example import Example, Turn
+from raft_fast.batch.task import Task
+from raft_fast.data.conversations import messages_of
 from raft_fast.data.images import copy_out_of_cache
+from raft_fast.data.task import shared_question, with_shared_question
+from raft_fast.errors import UserError
 from raft_fast.files import write_json_lines
+from raft_fast.images import inspect_image
 
 CANONICAL = (
     "id",
@@ -20,24 +27,77 @@ CANONICAL = (
     "positives",
     "negatives",
     "filled_traces",
+    "other_answers",
+    "task_question",
 )
+SELDOM_WRITTEN = {"other_answers", "task_question"}
 
 
 def canonical_row(example: Example, images: Sequence[Path], folder: Path) -> dict[str, Any]:
     """Returns the row without its empty fields, and with the paths of `images` relative to `folder`."""
-    paths = [
-        Path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve())).as_posix() for image in images
-    ]
-    history = [{"role": turn.role, "content": turn.parts() if turn.n_images else turn.text} for turn in example.history]
-    row = {name: getattr(example, name) for name in CANONICAL} | {"images": paths, "history": history}
+    row = {name: getattr(example, name) for name in CANONICAL if name != "task_question"}
+    row["images"] = []
+    for image in images:
+        relative = os.path.relpath(image.parent.resolve() / image.name, folder.resolve())
+        row["images"].append(Path(relative).as_posix())
+    row["history"] = []
+    for turn in example.history:
+        row["history"].append({"role": turn.role, "content": turn.parts() if turn.n_images else turn.text})
+    if example.answer and example.choices_problem():  # a class that the task lacks; the task brings its choices back
+        del row["choices"]
     return {name: value for name, value in row.items() if value}
 
 
-def portable_row(example: Example, images: Sequence[Path], folder: Path) -> dict[str, Any]:
-    """Returns the canonical row, after copying to `folder` the images that only the cache holds."""
-    return canonical_row(example, [copy_out_of_cache(folder, image) for image in images], folder)
+def portable_rows(examples: Sequence[Example], images: Sequence[Sequence[Path]], folder: Path) -> list[dict[str, Any]]:
+    """Returns the canonical rows of one file in `folder`, after copying there the images that only the cache holds.
+
+    Rows name the task's question only if a reader could not tell it from how their questions end.
+    """
+    shared = shared_question(examples)
+    is_evident = all(example.task_question == shared for example in examples)
+    rows = []
+    for example, paths in zip(examples, images, strict=True):
+        row = canonical_row(example, [copy_out_of_cache(folder, path) for path in paths], folder)
+        if example.task_question and not is_evident:
+            row["task_question"] = example.task_question
+        rows.append(row)
+    return rows
+
+
+def example_rows(examples: Sequence[Example], folder: Path) -> list[dict[str, Any]]:
+    """Returns `portable_rows` of examples that hold their images."""
+    return portable_rows(examples, [[image.path for image in row.images] for row in examples], folder)
 
 
 def write_examples(path: Path, examples: Sequence[Example]) -> None:
-    """Writes canonical JSON Lines, which read back as the same examples."""
-    write_json_lines(path, (portable_row(row, [image.path for image in row.images], path.parent) for row in examples))
+    """Writes canonical JSON Lines, which read back as the same examples with the same task."""
+    write_json_lines(path, example_rows(examples, path.parent))
+
+
+def _turn(message: dict[str, Any]) -> Turn:
+    if isinstance(message["content"], str):
+        return Turn(message["role"], message["content"])
+    return messages_of("'history'", [message])[0].turn()
+
+
+def read_written(path: Path, task: Task | None = None) -> list[Example]:
+    """Returns the rows of a file that `write_examples` wrote, as they stand: nothing is inferred or tidied.
+
+    Held-out rows of a class that the task lacks need `task` for their choices.
+    """
+    inspect = functools.cache(inspect_image)
+    examples = []
+    try:
+        for number, line in enumerate(path.read_bytes().splitlines(), 1):
+            row = json.loads(line)
+            row["images"] = [inspect(path.parent / name) for name in row.get("images", ())]
+            row["history"] = [_turn(message) for message in row.get("history", ())]
+            if task and task.question and row["question"].endswith(task.question):
+                row.setdefault("choices", task.choices)
+            fields: dict[str, Any] = {}
+            for name, value in row.items():
+                fields[name] = tuple(value) if isinstance(value, list) else value
+            examples.append(Example(**fields, source=f"{path}:{number}"))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{path}: cannot be read as the rows that were written there: {error}") from None
+    return with_shared_question(examples)

@@ -137,16 +137,27 @@ def _two_readings(row: Question, forms: Sequence[str]) -> UserError:
     )
 
 
+def spells_out_choices(rows: Sequence[Question], form: str, must_be_plain: bool) -> bool:
+    """Returns whether every answer is a choice's text, and some are not in that form.
+
+    It is plain if none is in that form, or if the answers are quoted beside `choices`, as we write them.
+    """
+    if any(_by_text(row.answer, row.choices) is None for row in rows):
+        return False
+    n_in_form = sum(FORMS[form].find(row.answer, row.choices) is not None for row in rows)
+    is_plain = n_in_form == 0 or all(row.likely_form == "text" for row in rows)
+    return n_in_form < len(rows) and (is_plain or not must_be_plain)
+
+
 def answer_form(rows: Sequence[Question], asked: str) -> tuple[str, ...]:
     """Returns the form that fits the most rows, and a second one if the file mixes texts and letters.
 
     `asked` is --answer-format. Raises a UserError where two forms fit as well and give different answers.
     """
+    if asked in FORMS:
+        return (asked,)
     found = {name: [form.find(row.answer, row.choices) for row in rows] for name, form in FORMS.items()}
     fits = Counter({name: len(indices) - indices.count(None) for name, indices in found.items()})
-    # The flag may be meant for the run's other file, and this one be what `sample` wrote.
-    if asked in FORMS and not fits[asked] < fits["text"] == len(rows):
-        return (asked,)
     best = [name for name in FORMS if fits[name] == max(fits.values())]
     likely = rows[0].likely_form if len({row.likely_form for row in rows}) == 1 else None
     form = likely if likely and likely in best else best[0]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raft_fast.data.canonical import CANONICAL
+from raft_fast.data.canonical import CANONICAL, SELDOM_WRITTEN
 from raft_fast.data.records import Fields, Label, field_name
 from raft_fast.errors import UserError, closest
 
@@ -37,7 +37,7 @@ _NAMES = {
     "images": ("images", "image", "image_path", "image_paths", "figure_path", "img_path", "image_url", "file_name"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
-    "positives": ("positives", "positive", "chosen", "preferred_output", "chosen_response"),
+    "positives": ("positives", "positive", "chosen", "preferred_output", "chosen_response", "chosen_messages"),
     "negatives": (
         "negatives",
         "negative",
@@ -47,6 +47,8 @@ _NAMES = {
         "non_preferred_output",
     ),
     "filled_traces": ("filled_traces",),
+    "other_answers": ("other_answers", "accepted_answers", "answer_aliases"),
+    "task_question": ("task_question",),
 }
 _KNOWN = {*LABELS, *(name for names in _NAMES.values() for name in names)}
 _OPTION = re.compile(r"(?:(?:choice|option)_?|(?:op|answer_?)(?=[a-e]$)|(?=[a-j]$))([a-z])")
@@ -103,7 +105,7 @@ def _column_of(free: list[str], mapping: dict[str, str], classes: tuple[str, ...
     # Beside replies, a label says something about them and is not the answer.
     labels = (
         ()
-        if {*CONVERSATIONS, "chosen", "preferred_output"} & set(free)
+        if {*CONVERSATIONS, "chosen", "preferred_output", "chosen_messages"} & set(free)
         else (*LABELS, *(classes if len(classes) == 1 else ()))
     )
     answers = [name for name in _NAMES["answer"] if has_options or name != "answer_label"]
@@ -164,7 +166,7 @@ class Columns:
         misspelt = (
             f"unknown field {name!r}; did you mean {meant!r}? Say so with --columns {meant}={name}, or else {meant}="
             for name in sorted(unused)
-            if (meant := closest(name, set(CANONICAL) - present, cutoff=0.8))
+            if (meant := closest(name, set(CANONICAL) - SELDOM_WRITTEN - present, cutoff=0.8))
         )
         return ColumnRoles(
             column_of, options, tuple(filter(None, contexts)), more_images, frozenset(mapping), next(misspelt, "")

@@ -3,10 +3,11 @@
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from raft_fast.batch.example import Example
-from raft_fast.data.choices import FORMS, Question, answer_form, chosen, unprefixed
+from raft_fast.data.choices import FORMS, Question, answer_form, chosen, spells_out_choices
 from raft_fast.data.layouts import Draft
 from raft_fast.data.traces import Notes, is_long, stated_answer, states_the_answer, with_generations, with_solution
 from raft_fast.errors import UserError
@@ -59,6 +60,20 @@ def _take_out_working(name: object, drafts: Sequence[Draft], asked: str) -> None
         logger.info("%s: the answers are solutions: the final answer is the label, and the whole a right trace", name)
 
 
+def _other_answers(draft: Draft, answer: str, forms: Sequence[str]) -> tuple[str, ...]:
+    """Returns the row's other accepted answers, written as `answer` is."""
+    others = []
+    for other in draft.other_answers:
+        if draft.choices:
+            with suppress(UserError):  # an annotator's own words for a choice stay as they are
+                other = chosen(other, draft.choices, forms)
+        elif answer in (stated_answer(trace)[0] for trace in draft.example.positives):
+            other = stated_answer(other)[0] or other
+        if other != answer and other not in others:
+            others.append(other)
+    return tuple(others)
+
+
 def _finished(draft: Draft, forms: Sequence[str], notes: Notes) -> Example:
     if draft.problem:
         raise UserError(draft.problem)
@@ -66,7 +81,10 @@ def _finished(draft: Draft, forms: Sequence[str], notes: Notes) -> Example:
         example = replace(draft.example, choices=draft.choices.texts, answer=chosen(draft.answer, draft.choices, forms))
     else:
         example = replace(draft.example, answer=draft.answer)
-    if problem := example.choices_problem():
+    if draft.other_answers:
+        example = replace(example, other_answers=_other_answers(draft, example.answer, forms))
+    problem = example.choices_problem()
+    if problem and draft.choices:  # a label, on the other hand, may be a class that the task lacks
         raise UserError(problem)
     if draft.other_reply:
         reply, objection = draft.other_reply
@@ -80,27 +98,42 @@ def _finished(draft: Draft, forms: Sequence[str], notes: Notes) -> Example:
     return example
 
 
-def finish_without_answers(drafts: Sequence[Draft]) -> list[Example | str]:
+def finish_without_answers(drafts: Sequence[Draft]) -> list[Example]:
     """Returns each draft's example, with its choices and an empty answer."""
-    all_choices = unprefixed([draft.choices for draft in drafts])
+    return [replace(draft.example, choices=draft.choices.texts) if draft.choices else draft.example for draft in drafts]
+
+
+def _multiple_choice(drafts: Sequence[Draft]) -> list[Question]:
     return [
-        replace(draft.example, choices=choices.texts) if choices else draft.example
-        for draft, choices in zip(drafts, all_choices, strict=True)
-    ]
-
-
-def finish(name: object, drafts: Sequence[Draft], asked: str, notes: Notes) -> list[Example | str]:
-    """Returns for each draft its example, or what is wrong with it. `asked` is --answer-format. Changes the drafts."""
-    for draft, choices in zip(drafts, unprefixed([draft.choices for draft in drafts]), strict=True):
-        draft.choices = choices
-    if asked != "text":
-        _unwrap_printed_lists(drafts)
-        _take_out_working(name, drafts, asked)
-    questions = [
         Question(draft.example.source, draft.answer, draft.choices, draft.likely_form)
         for draft in drafts
         if draft.choices and not draft.problem
     ]
+
+
+def answer_formats(files: Sequence[Sequence[Draft]], asked: str, as_released: bool) -> list[str]:
+    """Returns the --answer-format for each of a command's files.
+
+    A file that plainly spells out its choices, as those that we write do, is exempt while another file takes the flag.
+    """
+    if asked not in FORMS or asked == "text":
+        return [asked] * len(files)
+    questions = [_multiple_choice(drafts) for drafts in files]
+    if any(files) and not any(questions) and not as_released:
+        raise UserError(f"--answer-format {asked}: no row has choices for an answer to point at; leave the flag out")
+    is_exempt = [spells_out_choices(rows, asked, must_be_plain=not as_released) for rows in questions]
+    is_taken = any(rows and not exempt for rows, exempt in zip(questions, is_exempt, strict=True))
+    if not (is_taken or as_released):
+        return [asked] * len(files)
+    return ["auto" if exempt else asked for exempt in is_exempt]
+
+
+def finish(name: object, drafts: Sequence[Draft], asked: str, notes: Notes) -> list[Example | str]:
+    """Returns for each draft its example, or what is wrong with it. `asked` is --answer-format. Changes the drafts."""
+    if asked != "text":
+        _unwrap_printed_lists(drafts)
+        _take_out_working(name, drafts, asked)
+    questions = _multiple_choice(drafts)
     forms = answer_form(questions, asked) if questions else ("text",)
     if forms[0].startswith("index"):
         logger.info("%s: each answer is read as %s", name, FORMS[forms[0]].meaning)

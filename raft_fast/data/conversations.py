@@ -46,6 +46,11 @@ class Message:
         return Turn(self.role, "" if is_image_alone else as_text(f"the {self.role}'s turn", text), len(self.texts) - 1)
 
 
+def without_image_markers(question: str) -> str:
+    """Returns a question for images, in which `<image>` says where they go, as the text of a turn."""
+    return Message("user", tuple(question.split(_MARKER))).turn().text
+
+
 def _first(item: dict[str, Any], *keys: str) -> Any:
     """Parquet gives every object all the keys that any has, as nulls."""
     return next((item[key] for key in keys if item.get(key) is not None), None)

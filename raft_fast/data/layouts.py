@@ -1,16 +1,15 @@
 """From a record to the draft of an example, in each layout that users have: questions, labels, conversations, pairs.
 
-`draft_of`, at the end, is the entry. What only the whole file can tell is left to `conventions`.
+`draft_of`, at the end, is the entry. What only the whole file can tell is left to `conventions`,
+and what only the whole data set can tell, to `labels`.
 """
 
-import functools
-import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import dropwhile
-from typing import Any
+from typing import Any, NamedTuple
 
-from raft_fast.batch.example import MOST_CHOICES, Example
+from raft_fast.batch.example import Example
 from raft_fast.data.choices import Choices, choices_of
 from raft_fast.data.columns import CONVERSATIONS, LABELS, MARKS, UNSUPPORTED, ColumnRoles, roots, value_at
 from raft_fast.data.conversations import (
@@ -26,14 +25,19 @@ from raft_fast.data.records import Cell, Fields, Label, as_list, as_text, as_tex
 from raft_fast.data.traces import Generation, Notes, stated_answer
 from raft_fast.errors import UserError
 
-SENTIMENTS = "negative", "positive"
-REVIEW_QUESTION = "Is this review negative or positive?"
-_SENTIMENT_OF = {name: sentiment for sentiment in SENTIMENTS for name in (sentiment, sentiment[:3])}
 _FORM_OF_COLUMN = {"answer_label": "letter", "answerkey": "letter", "answer_key": "letter", "gt_answer": "text"}
-_CHOSEN = "chosen", "preferred_output", "chosen_response"
+_CHOSEN = "chosen", "preferred_output", "chosen_response", "chosen_messages"
 _REJECTED_BESIDE_REPLY = "rejected_response", "rejected_messages"  # the row's own reply is the chosen one
 _PASSAGE_KEYS = "text", "contexts", "sentences"
+_NOT_YET_ASKED = "?"
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+class Unasked(NamedTuple):
+    """An image or a text that has no question of its own."""
+
+    text: str | None
+    classes: tuple[str, ...]  # all that its source has, if that knows them
 
 
 @dataclass(slots=True)
@@ -48,34 +52,9 @@ class Draft:
     solution: str | None
     generations: tuple[Generation, ...]
     other_reply: tuple[str, str] | None  # an assistant's turn beside the answer, and what to say unless they agree
+    other_answers: tuple[str, ...]
+    unasked: Unasked | None  # `labels` gives such a row its question and its classes
     problem: str = ""
-
-
-def _readable(name: str) -> str:
-    """`001.Black_footed_Albatross` and `n02085620-Chihuahua` lose their numbers; `707-320` and `1.5` keep theirs."""
-    return re.sub(r"^(\d+\.(?=[^\W\d])|n\d{8}-)", "", name).replace("_", " ").strip() or name
-
-
-@functools.lru_cache(maxsize=8)
-def _class_names(classes: tuple[str, ...]) -> dict[str, str]:
-    names = {name: as_text("a class's name", _readable(name)) for name in classes}
-    # ImageNet has two classes called "crane", which only their numbers tell apart.
-    return names if len(set(names.values())) == len(names) else {name: name for name in classes}
-
-
-def classification(text: str | None, label: Any, question: str | None) -> tuple[str, tuple[str, ...], str]:
-    """Returns the question, choices and answer of a labelled image or text. Few enough classes become the choices."""
-    answer = as_text("the label", label)
-    classes = label.classes if isinstance(label, Label) else ()
-    if text and all(name.lower() in _SENTIMENT_OF for name in (answer, *classes)):
-        review = text.replace("<br />", "\n").strip()
-        return f"{review}\n\n{question or REVIEW_QUESTION}", SENTIMENTS, _SENTIMENT_OF[answer.lower()]
-    names = _class_names(classes)
-    choices = tuple(sorted(names.values())) if len(names) <= MOST_CHOICES else ()
-    answer = names[label.name] if names else answer
-    if text:
-        return f"{text}\n\n{question or 'What is the label of this text?'}", choices, answer
-    return question or "What is shown in this image?", choices, answer
 
 
 def _replies(name: str, value: Any) -> tuple[list[Message], tuple[str, ...]]:
@@ -97,21 +76,27 @@ def _passages(value: Any) -> list[str]:
     return [] if is_blank(value) else [as_text("the context", value)]
 
 
-def _one_answer(name: str, value: Any, column: str | None, notes: Notes) -> Any:
+def _answer_texts(name: str, items: list[Any]) -> list[str]:
+    """Returns the texts of a list of answers, which may be objects as in VQA and SQuAD."""
+    texts = []
+    for item in items:
+        answer = item.get("answer", item.get("text", item)) if isinstance(item, dict) else item
+        texts.append(as_text(name, answer))
+    return texts
+
+
+def _one_answer(name: str, value: Any, column: str | None) -> Any:
     """Returns the answer in a list of one, the commonest of several annotators' answers, or else the value."""
     value = parse_cell(name, value) if column == "answers" else value
     if isinstance(value, dict):  # SQuAD on the Hub, and TriviaQA
         value = value.get("text", value.get("value", value))
     if not isinstance(value, list):
         return value
-    items = [item.get("answer", item.get("text", item)) if isinstance(item, dict) else item for item in value]
-    counts = Counter(as_text(name, item) for item in items)
-    if len(counts) > 1:
-        if column != "answers":
-            raise UserError(
-                f"{name} lists several answers; join them in one text, or take one: --columns answer={column}.0"
-            )
-        notes["rows have differing answers, of which the commonest is the label"] += 1
+    counts = Counter(_answer_texts(name, value))
+    if len(counts) > 1 and column != "answers":
+        raise UserError(
+            f"{name} lists several answers; join them in one text, or take one: --columns answer={column}.0"
+        )
     return max(counts, key=counts.__getitem__, default=None)
 
 
@@ -181,7 +166,7 @@ class _Row:
     def direct_answer(self, field: str = "answer") -> Reply:
         name, value = self[field]
         if (messages := turns_in(name, value)) is None:
-            return Reply(as_text(name, _one_answer(name, value, self.column(field), self._notes)))
+            return Reply(as_text(name, _one_answer(name, value, self.column(field))))
         prompt, reply = split_reply(name, messages)
         if prompt or reply is None:
             raise UserError(f"{name} must be one turn of the assistant's")
@@ -204,6 +189,23 @@ class _Row:
             return reply, None
         field = next(filter(self.column, ("reference", "solution")), "answer")
         return self.direct_answer(field), field
+
+    def other_answers(self, field: str | None) -> list[str]:
+        """Returns what else is right, beside the answer in that field."""
+        column = self.column(field or "")
+        value = self.peek(field or "")
+        if self.column("other_answers"):
+            name, value = self["other_answers"]
+        elif column == "answers" or (column == "multiple_choice_answer" and "answers" in self._fields):
+            name, value = "'answers'", self._value("answers")
+        elif isinstance(value, dict):  # TriviaQA
+            name, value = "'aliases'", value.get("aliases")
+        else:
+            return []
+        value = parse_cell(name, value)
+        if isinstance(value, dict):  # SQuAD on the Hub
+            value = value.get("text", value.get("aliases"))
+        return _answer_texts(name, [item for item in as_list(name, value) if not is_blank(item)])
 
     def likely_form(self, field: str | None) -> str | None:
         """A quoted answer beside `choices` is what we write. A number, or a table's cell, could be anything."""
@@ -244,21 +246,25 @@ class _Row:
             raise UserError(f"{column!r} has {len(marks)} marks for {count} generations")
         return [_TRUTH.get(str(mark).lower()) for mark in marks] or [None] * count
 
-    def question_for(self, answer: str, question: str | None) -> tuple[str | None, tuple[str, ...], str]:
-        """For a row with no column of questions: its question if it can have one, its classes and its answer."""
-        text, label = self.column("text") and self.with_context(as_text(*self["text"])), self.peek("answer")
-        if (text or self.images()) and (question or self.column("answer") in LABELS or isinstance(label, Label)):
-            return classification(text, label if isinstance(label, Label) else answer, question)
-        return text, (), answer
+    def text(self) -> str | None:
+        return self.with_context(as_text(*self["text"])) if self.column("text") else None
 
-    def question_without_answer(self, question: str | None) -> tuple[str | None, tuple[str, ...]]:
-        """The same, for a row whose answer is to be predicted."""
-        text, label = self.column("text") and self.with_context(as_text(*self["text"])), self.peek("answer")
+    def unasked(self, has_question: bool, needs_answer: bool) -> Unasked | None:
+        """For a row with no column of questions: returns it as an image or a text to classify, if it is one."""
+        text = self.text()
+        label = self.peek("answer")
+        if not (text or self.images()):
+            return None
         if isinstance(label, Label):
-            return classification(text, label, question)[:2]
-        if text and question:  # any sentiment makes `classification` treat the text as a review
-            return classification(text, SENTIMENTS[0] if question == REVIEW_QUESTION else "?", question)[:2]
-        return text or question, ()
+            return Unasked(text, label.classes)
+        if has_question or (needs_answer and self.column("answer") in LABELS):
+            return Unasked(text, ())
+        return None
+
+    def task_question(self, question: str) -> str | None:
+        """Returns the end of the question that a canonical row marks as the task's, unless it has been edited away."""
+        value = self["task_question"][1]
+        return value if isinstance(value, str) and value and question.endswith(value) else None
 
     def check_supported(self, has_reply: bool) -> None:
         if self._roles.problem:
@@ -304,14 +310,12 @@ def draft_of(
     messages, generations = chosen_prompt or messages, row.generations()
     written, answer_field = row.answer(reply, positives) if needs_answer else (Reply(""), None)
     answer = written.text
-    classes: tuple[str, ...] = ()
     if written.thought and not positives:
         positives = (written.whole,)
+    unasked = None
     if not messages and not row.column("question"):
-        if needs_answer:
-            text, classes, answer = row.question_for(answer, question)
-        else:
-            text, classes = row.question_without_answer(question)
+        unasked = row.unasked(bool(question), needs_answer)
+        text = _NOT_YET_ASKED if unasked else row.text()
         messages = [Message("user", (text,))] if text else []
     if not messages:
         hint = "" if row.column("question") else "; name its column with --columns question=COLUMN, or give --question"
@@ -326,17 +330,19 @@ def draft_of(
     turns, images = prompt_turns([*opening, *messages_of(*row["history"]), *messages], row.images(), has_markers)
     system = turns.pop(0).text if turns[0].role == "system" else None
     choices = choices_of(choices)
+    asked = turns[-1].text or as_text("the question", question)
+    other_answers = [other for other in dict.fromkeys(row.other_answers(answer_field)) if other != answer]
     example = Example(
         id=row.optional("id") or default_id,
-        question=turns[-1].text or as_text("the question", question),
+        question=asked,
         answer="",
-        choices=() if choices else classes,
         system=system,
         positives=positives,
         negatives=negatives,
         history=tuple(turns[:-1]),
         source=source,
         filled_traces=row.filled_traces(positives + negatives),
+        task_question=row.task_question(asked) if turns[-1].text else asked,
     )
     return Draft(
         example,
@@ -347,4 +353,6 @@ def draft_of(
         solution=row.optional("solution") if has_solution else None,
         generations=generations,
         other_reply=(reply.whole, row.objection()) if reply and is_other_reply else None,
+        other_answers=tuple(other_answers) if needs_answer else (),
+        unasked=unasked,
     )

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 from raft_fast.data.formats import FileOptions, read_text
-from raft_fast.data.layouts import SENTIMENTS
+from raft_fast.data.labels import SENTIMENTS
 from raft_fast.data.records import Label, Record
 from raft_fast.data.sources import (
     IMAGE_SETS,
@@ -52,9 +52,10 @@ def _imdb(root: Path, options: FileOptions) -> Parts:
         yield "review", file_records(root, options), False
         return
     for name, sentiment in product(("train", "test"), SENTIMENTS):
-        paths = find(root, f"{name}/{sentiment[:3]}/*.txt")
-        reviews = ((str(path), read_text(path, options.encoding)) for path in paths)
-        records = (Record(path, root, {"review": text, "sentiment": sentiment}) for path, text in reviews)
+        records = []
+        for path in find(root, f"{name}/{sentiment[:3]}/*.txt"):
+            review = read_text(path, options.encoding)
+            records.append(Record(str(path), root, {"review": review, "sentiment": sentiment}))
         yield f"{name}-{sentiment}", records, name == "test"
 
 

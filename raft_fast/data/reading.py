@@ -3,25 +3,20 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig
 from raft_fast.data.choices import with_plain_answers
-from raft_fast.data.columns import Columns
-from raft_fast.data.conventions import finish, finish_without_answers
-from raft_fast.data.formats import FileOptions
-from raft_fast.data.images import ImageFinder, downloaded
-from raft_fast.data.layouts import Draft, draft_of
-from raft_fast.data.records import Record, check_size
-from raft_fast.data.reshaping import reshaped
+from raft_fast.data.images import downloaded
+from raft_fast.data.rows import MOST_LISTED, BadRow, DataFile, ParsedRow, RowReader, parse_files
 from raft_fast.data.sources import loose_images, open_split
-from raft_fast.data.traces import Notes
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.images import ImageFile, inspect_image
 
@@ -34,16 +29,19 @@ TRAINING, VALIDATION, TEST = ("train",), ("validation", "test"), ("test", "valid
 RowCheck = Callable[[Example], object]  # raises a UserError for a row that it refuses
 
 _ROWS_AT_ONCE = 256
-_MOST_LISTED = 50
 _MOST_NAMED = 5  # sources
 
 
-class BadRow(NamedTuple):
-    source: str
-    cause: str
+class Part(NamedTuple):
+    """A data set's training, validation or test rows."""
 
-    def __str__(self) -> str:
-        return f"{self.source}: {self.cause}"
+    paths: Path | Sequence[Path]
+    splits: Sequence[str] = TRAINING  # of each source, the first of these that it has is read
+    check_row: RowCheck | None = None
+
+    @property
+    def sources(self) -> Sequence[Path]:
+        return [self.paths] if isinstance(self.paths, Path) else self.paths
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class ReadResult:
 
     def listing(self, in_full: bool) -> list[str]:
         is_one_fault = not self.good and len({row.cause for row in self.bad}) == 1  # of the file, not of its rows
-        listed = self.bad[: 1 if is_one_fault else None if in_full else _MOST_LISTED]
+        listed = self.bad[: 1 if is_one_fault else None if in_full else MOST_LISTED]
         more = "the same for every other row" if is_one_fault else "more, which `raft-fast check` lists"
         return [*map(str, listed), *([f"... and {more}"] if len(listed) < len(self.bad) else [])]
 
@@ -84,91 +82,6 @@ def report_bad_rows(readings: Sequence[ReadResult], skip_bad_rows: bool, in_full
     for reading in readings:
         if reading.bad:
             logger.warning("warning: left out %s:\n%s", reading.share_bad, "\n".join(reading.listing(in_full)))
-
-
-@dataclass(frozen=True)
-class ParsedRow:
-    """An example whose images have not been looked at."""
-
-    example: Example
-    images: tuple[Path | str, ...]  # a str is a URL
-
-
-class RowReader:
-    """Reads one source, and keeps track of its ids and of what goes unused."""
-
-    def __init__(self, name: object, config: DataConfig, needs_answers: bool = True) -> None:
-        self._needs_answers = needs_answers
-        self.columns = Columns(config.columns)
-        self.file_options = FileOptions(self.columns.is_known, config.encoding)
-        self._name, self._answer_format = name, config.answer_format
-        self._find_image = ImageFinder(config.download_images)
-        self._source_of_id: dict[str, str] = {}
-        self._images_of_index: dict[str, list[Path | str]] = {}
-        self._seen: set[str] = set()
-        self._unused: set[str] = set()
-        self._notes = Notes()
-
-    def _images(self, record: Record, images: list[Any]) -> list[Path | str]:
-        """MMBench's tables embed an image once, and later rows give that row's `index` in its place."""
-        if len(images) == 1 and isinstance(images[0], str) and images[0] in self._images_of_index:
-            return self._images_of_index[images[0]]
-        found = [self._find_image(image, record.folder) for image in images]
-        if found and isinstance(index := record.fields.get("index"), str):
-            self._images_of_index[index] = found
-        return found
-
-    def _draft(self, record: Record, default_id: str, question: str | None) -> Draft:
-        if record.problem:
-            raise UserError(record.problem)
-        check_size(record.fields)
-        self._seen.update(record.fields)
-        roles, used = self.columns.roles(record.fields), set[str]()
-        draft = draft_of(
-            record.fields, roles, default_id, record.source, question, used, self._notes, self._needs_answers
-        )
-        self._unused |= record.fields.keys() - used
-        name = draft.example.id
-        if (earlier := self._source_of_id.setdefault(name, record.source)) != record.source:
-            raise UserError(f"the id {name!r} is already used at {earlier}; --columns id= numbers the rows anew")
-        draft.images = self._images(record, draft.images)  # now, so that no embedded image stays in memory
-        return draft
-
-    def parsed_rows(self, records: Iterable[Record], prefix: str, question: str | None) -> Iterator[ParsedRow | BadRow]:
-        """Yields a result for each row of one file. A row without an id gets `prefix` and its number."""
-        rows: list[Draft | BadRow] = []
-        for number, record in enumerate(reshaped(records), 1):
-            try:
-                rows.append(self._draft(record, f"{prefix}-{number}", question))
-            except CannotGoOn:
-                raise
-            except UserError as error:
-                rows.append(BadRow(record.source, str(error)))
-        drafts = [row for row in rows if isinstance(row, Draft)]
-        try:
-            results = iter(
-                finish(self._name, drafts, self._answer_format, self._notes)
-                if self._needs_answers
-                else finish_without_answers(drafts)
-            )
-        except UserError as error:  # a bad row may be the one that would have settled it
-            bad = [str(row) for row in rows if isinstance(row, BadRow)]
-            raise UserError("\n".join([*bad[:_MOST_LISTED], str(error)])) from None
-        for row in rows:
-            if isinstance(row, BadRow):
-                yield row
-            elif isinstance(result := next(results), str):
-                yield BadRow(row.example.source, result)
-            else:
-                yield ParsedRow(result, tuple(row.images))
-
-    def report_unused(self) -> None:
-        self.columns.check_mapping(self._name, self._seen)
-        if self._unused:
-            listed = ", ".join(map(repr, sorted(self._unused)))
-            logger.warning("warning: %s: these fields are not used: %s", self._name, listed)
-        for note, count in self._notes.items():
-            logger.warning("warning: %s: %s %s", self._name, f"{count:,}", note)
 
 
 def _inspected(image: Path | str) -> ImageFile | str:
@@ -200,16 +113,26 @@ def _with_images(parsed_rows: Iterator[ParsedRow | BadRow]) -> Iterator[Example 
                     yield replace(parsed.example, images=images) if images else parsed.example
 
 
-def _read_source(
-    path: Path, config: DataConfig, splits: Sequence[str], check_row: RowCheck | None, needs_answers: bool
-) -> ReadResult:
-    reader = RowReader(path, config, needs_answers)
-    loose = None if needs_answers else loose_images(path)
-    source, split = (loose, "") if loose else open_split(path, reader.file_options, splits)
-    parsed_rows = reader.parsed_rows(source.splits[split], split or "row", config.question or source.question)
+def open_part(part: Part, config: DataConfig, needs_answers: bool = True, as_released: bool = False) -> list[DataFile]:
+    """Opens each of the part's sources. Unless it `needs_answers`, a folder's images need no classes."""
+    for path, count in Counter(path.resolve() for path in part.sources).items():
+        if count > 1:
+            raise UserError(f"{path} is given twice")
+    files = []
+    for path in part.sources:
+        reader = RowReader(path, config, needs_answers, as_released)
+        source = None if needs_answers else loose_images(path)
+        split = ""
+        if source is None:
+            source, split = open_split(path, reader.file_options, part.splits)
+        files.append(DataFile(reader, source.splits[split], split or "row", source.question, part.splits == TRAINING))
+    return files
+
+
+def _checked_source(path: Path, file: DataFile, config: DataConfig, check_row: RowCheck | None) -> ReadResult:
     reading = ReadResult(str(path), [], [])
     n_filled = 0
-    for row in _with_images(parsed_rows):
+    for row in _with_images(iter(file.parsed)):
         if config.filled_traces == "drop" and isinstance(row, Example) and row.filled_traces:
             n_filled += len(row.filled_traces)
             row = row.without_filled_traces
@@ -224,10 +147,41 @@ def _read_source(
             reading.good.append(row)
         else:
             reading.bad.append(row)
-    reader.report_unused()
+    file.reader.report_unused()
     if n_filled:
         logger.info("%s: left out %s filled traces", path, f"{n_filled:,}")
     return reading
+
+
+def checked_part(part: Part, files: Sequence[DataFile], config: DataConfig) -> ReadResult:
+    """Returns the good rows of the part's parsed files, with their images, and the bad ones.
+
+    Of several sources, each needs a good row, and its ids start with its position: `2/row-1`.
+    """
+    readings = []
+    for path, file in zip(part.sources, files, strict=True):
+        readings.append(_checked_source(path, file, config, part.check_row))
+    good = readings[0].good
+    if len(readings) > 1:
+        report_bad_rows([reading for reading in readings if not reading.good], skip_bad_rows=False)
+        good = []
+        for number, reading in enumerate(readings, 1):
+            good += [replace(row, id=f"{number}/{row.id}") for row in reading.good]
+    bad = [row for reading in readings for row in reading.bad]
+    return ReadResult(describe_paths(part.sources), with_plain_answers(good), bad)
+
+
+def read_data_set(
+    parts: Sequence[Part], config: DataConfig, task: Task | None = None, as_released: bool = False
+) -> list[ReadResult]:
+    """Reads all the parts under one question, one list of classes and one system prompt. Returns a result for each.
+
+    `task` is that of the weights that the command starts from. `as_released` is for resuming what was begun before
+    tasks were saved: it gives the rows that were read then.
+    """
+    files = [open_part(part, config, as_released=as_released) for part in parts]
+    parse_files([file for of_part in files for file in of_part], config, task or Task(), as_released)
+    return [checked_part(part, of_part, config) for part, of_part in zip(parts, files, strict=True)]
 
 
 def read_rows(
@@ -235,23 +189,10 @@ def read_rows(
     config: DataConfig,
     splits: Sequence[str] = TRAINING,
     check_row: RowCheck | None = None,
-    needs_answers: bool = True,
+    task: Task | None = None,
 ) -> ReadResult:
-    """Returns the good rows and the bad ones, of the first of `splits` that each source has.
-
-    Of several sources, each needs a good row, and its ids start with its position: `2/row-1`.
-    Unless it `needs_answers`, every answer is left empty, and a folder's images need no classes.
-    """
-    paths = [paths] if isinstance(paths, Path) else paths
-    if repeated := [path for path, count in Counter(path.resolve() for path in paths).items() if count > 1]:
-        raise UserError(f"{repeated[0]} is given twice")
-    readings = [_read_source(path, config, splits, check_row, needs_answers) for path in paths]
-    good = readings[0].good
-    if len(readings) > 1:
-        report_bad_rows([reading for reading in readings if not reading.good], skip_bad_rows=False)
-        good = [replace(row, id=f"{number}/{row.id}") for number, part in enumerate(readings, 1) for row in part.good]
-    bad = [row for reading in readings for row in reading.bad]
-    return ReadResult(describe_paths(paths), with_plain_answers(good), bad)
+    """Returns the good rows and the bad ones of a data set that has one part."""
+    return read_data_set([Part(paths, splits, check_row)], config, task)[0]
 
 
 def read_examples(
@@ -259,10 +200,11 @@ def read_examples(
     config: DataConfig | None = None,
     splits: Sequence[str] = TRAINING,
     check_row: RowCheck | None = None,
+    task: Task | None = None,
 ) -> list[Example]:
     """Returns the good rows, after reporting the bad ones."""
     config = config or DataConfig()
-    reading = read_rows(paths, config, splits, check_row)
+    reading = read_rows(paths, config, splits, check_row, task)
     report_bad_rows([reading], config.skip_bad_rows)
     return reading.good
 

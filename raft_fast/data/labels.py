@@ -1,0 +1,155 @@
+"""Gives images and texts that have no question of their own one question and one list of classes for the data set."""
+
+import functools
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from raft_fast.batch.example import MOST_CHOICES
+from raft_fast.batch.task import Task
+from raft_fast.data.conversations import without_image_markers
+from raft_fast.data.layouts import Draft, Unasked
+from raft_fast.data.records import as_text
+
+SENTIMENTS = "negative", "positive"
+REVIEW_QUESTION = "Is this review negative or positive?"
+_IMAGE_QUESTION = "What is shown in this image?"
+_TEXT_QUESTION = "What is the label of this text?"
+_SENTIMENT_OF = {"negative": "negative", "neg": "negative", "positive": "positive", "pos": "positive"}
+
+
+class Labelled(NamedTuple):
+    """A row that is still to be asked. Its label is the draft's answer, which is empty if it is to be predicted."""
+
+    draft: Draft
+    content: Unasked
+    usual_question: str | None  # of its published set
+    is_training: bool
+
+    @property
+    def label(self) -> str:
+        return _class_names(self.content.classes).get(self.draft.answer, self.draft.answer)
+
+
+def _readable(name: str) -> str:
+    """`001.Black_footed_Albatross` and `n02085620-Chihuahua` lose their numbers; `707-320` and `1.5` keep theirs."""
+    return re.sub(r"^(\d+\.(?=[^\W\d])|n\d{8}-)", "", name).replace("_", " ").strip() or name
+
+
+@functools.lru_cache(maxsize=8)
+def _class_names(classes: tuple[str, ...]) -> dict[str, str]:
+    """Returns {a class as an answer spells it: its name in a prompt}."""
+    written = [unicodedata.normalize("NFC", name.strip()) for name in classes]
+    names = {name: _readable(name) for name in written}
+    # ImageNet has two classes called "crane", which only their numbers tell apart.
+    if len(set(names.values())) < len(names):
+        return {name: name for name in written}
+    return names
+
+
+def _folded(name: str) -> str:
+    """Two sources may spell one class differently."""
+    name = _readable(name).casefold()
+    return _SENTIMENT_OF.get(name, name)
+
+
+def _as_choice(label: str, choices: Sequence[str]) -> str:
+    """Returns the one choice that the label spells, or else the label."""
+    if label in choices:
+        return label
+    matches = [choice for choice in choices if _folded(choice) == _folded(label)]
+    return matches[0] if len(matches) == 1 else label
+
+
+def _are_sentiments(names: Iterable[str]) -> bool:
+    return all(name.lower() in _SENTIMENT_OF for name in names)
+
+
+def _label_sets(rows: Sequence[Labelled]) -> list[tuple[str, ...]]:
+    """Returns each source's list of classes, and the distinct labels of the rows that come without one."""
+    found: dict[tuple[str, ...], None] = {}
+    for row in rows:
+        own = row.draft.choices
+        if row.content.classes:
+            found[tuple(_class_names(row.content.classes).values())] = None
+        elif own and _are_sentiments(own.texts) and not _are_sentiments([row.label]):
+            continue  # a letter, a position or a mistake, but no further class
+        elif row.label:
+            found[(row.label,)] = None
+    return list(found)
+
+
+def _merged(label_sets: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+    """Returns all the classes in one sorted list, which is empty if they are too many to be choices."""
+    names: list[str] = []
+    for labels in sorted(label_sets, key=lambda labels: (len(labels) == 1, labels)):  # lists before single labels
+        known = set(map(_folded, names))
+        names += [label for label in labels if _folded(label) not in known]
+        if len(names) > MOST_CHOICES:
+            return ()
+    return tuple(sorted(names))
+
+
+def _own_task(rows: Sequence[Labelled], question: str | None) -> tuple[str, tuple[str, ...]]:
+    """Returns the question and the choices that these rows call for. `question` is the one that was given, if any."""
+    label_sets = _label_sets(rows)
+    names = {name for labels in label_sets for name in labels}
+    are_texts = all(row.content.text for row in rows)
+    if are_texts and _are_sentiments(names) and (names or question == REVIEW_QUESTION):
+        return question or REVIEW_QUESTION, SENTIMENTS
+    knows_classes = any(row.content.classes for row in rows)
+    has_sentiments = are_texts and set(SENTIMENTS) <= set(map(_folded, names))
+    choices = _merged(label_sets) if knows_classes or has_sentiments else ()
+    return question or (_TEXT_QUESTION if are_texts else _IMAGE_QUESTION), choices
+
+
+def _covers(choices: Sequence[str], rows: Iterable[Labelled]) -> bool:
+    labels = {row.label for row in rows if row.label and not row.draft.choices}
+    return all(_as_choice(label, choices) in choices for label in labels)
+
+
+def _question_and_choices(rows: Sequence[Labelled], flag: str | None, task: Task) -> tuple[str, tuple[str, ...]]:
+    """Held-out rows get the task as it is, even if it lacks their classes. Training rows with new classes do not."""
+    training = [row for row in rows if row.is_training]
+    has_new_classes = bool(task.choices) and not _covers(task.choices, training)
+    if task.question and flag in (None, task.question) and task.rows != "unknown" and not has_new_classes:
+        return task.question, task.choices
+    saved_question = None if has_new_classes else task.question
+    question, choices = _own_task(rows, flag or saved_question or rows[0].usual_question)
+    if task.choices and _covers(task.choices, rows):
+        return question, task.choices
+    return question, choices
+
+
+def _ask(row: Labelled, question: str, choices: tuple[str, ...]) -> None:
+    draft = row.draft
+    text = row.content.text
+    if text and choices == SENTIMENTS:
+        text = text.replace("<br />", "\n").strip()  # IMDb's line breaks
+    if text:
+        asked = unicodedata.normalize("NFC", question).rstrip()
+        whole = f"{text}\n\n{asked}"
+    else:
+        asked = without_image_markers(as_text("--question", question))
+        whole = asked
+    shown = () if draft.choices else choices
+    draft.example = replace(draft.example, question=whole, choices=shown, task_question=asked)
+    draft.answer = _as_choice(row.label, choices)
+
+
+def ask_labelled_rows(rows: Sequence[Labelled], flag: str | None, task: Task) -> None:
+    """Fills in the drafts' questions and classes. `flag` is --question, and `task` what has been decided before.
+
+    The rows that are asked one question share one list of choices, so no prompt tells of its own row's label.
+    """
+    by_question = defaultdict(list)
+    for row in rows:
+        is_text = bool(row.content.text)
+        by_question[flag or row.usual_question or is_text].append(row)
+    for alike in by_question.values():
+        question, choices = _question_and_choices(alike, flag, task)
+        for row in alike:
+            _ask(row, question, choices)
