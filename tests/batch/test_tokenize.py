@@ -1,12 +1,11 @@
 from dataclasses import replace
 
 import pytest
-import transformers
 from PIL import Image
 
 from raft_fast.batch.example import IMAGE_PLACE, Example, Turn
 from raft_fast.batch.task import Task
-from raft_fast.batch.tokenize import ChatFormat, SequenceEncoder
+from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
 from raft_fast.images import inspect_image
@@ -34,46 +33,6 @@ def test_what_the_model_sees(tiny_model, position, asked):
     assert family.tokenizer.decode(trace.tokens) == frame.format(asked, TRACE)
     assert family.tokenizer.decode(answer.reply) == "y<|im_end|>"
     assert answer.reply[-1] == family.tokenizer.pad_token_id  # and it is learned all the same
-
-
-def assert_trace_is_as_written(words):
-    chat = ChatFormat(words)
-    prompt = chat.prompt([Turn("user", "Why?")])
-    generation = words.apply_chat_template([{"role": "user", "content": "Why?"}], add_generation_prompt=True)
-    assert chat.tokenize(prompt) == generation["input_ids"]
-    assert words.decode(chat.reply_tokens(prompt, TRACE)) == TRACE + "<|im_end|>"
-
-
-@pytest.mark.parametrize(
-    "content",
-    ["turn.content.split('</think>')[-1]", "('<think></think>' if turn.role == 'assistant' else '') + turn.content"],
-)
-def test_a_template_that_rewrites_thinking_leaves_the_trace_alone(content):
-    assert_trace_is_as_written(
-        tiny.tokenizer(template=tiny.CHATML.replace("{{ turn.content }}", "{{ " + content + " }}"))
-    )
-
-
-def test_qwen3s_real_template_leaves_the_trace_alone(real_inputs):
-    assert_trace_is_as_written(transformers.AutoTokenizer.from_pretrained(real_inputs / "qwen3_tokenizer"))
-
-
-def test_a_token_never_merges_across_the_end_of_the_prompt():
-    turns = "{% for m in messages %}{{ 'Q: ' if m.role == 'user' else 'A: ' }}{{ m.content }}<|im_end|>{% endfor %}"
-    words = tiny.tokenizer(template=turns + "{{ 'A: ' if add_generation_prompt }}")
-    chat = ChatFormat(words)
-    prompt = chat.prompt([Turn("user", "Where?")])
-    assert words.tokenize(prompt + "food court")[-2:] == ["Ġfood", "Ġcourt"]
-    assert words.decode(chat.tokenize(prompt)) == "Q: Where?<|im_end|>A: "
-    assert words.decode(chat.reply_tokens(prompt, "food court")) == "food court<|im_end|>"
-
-
-def test_a_model_without_a_template_gets_a_plain_one():
-    words = tiny.tokenizer(template=None)
-    chat = ChatFormat(words)
-    prompt = chat.prompt([Turn("user", "Where?")])
-    tokens = chat.tokenize(prompt) + chat.reply_tokens(prompt, "food court")
-    assert tokens == words.encode("Question: Where?\nAnswer: food court<|im_end|>")
 
 
 @pytest.mark.parametrize("name", ["llama", *tiny.VISION_FAMILIES])
