@@ -20,12 +20,16 @@ from safetensors.torch import load_file
 
 import raft_fast
 import raft_kernels
-from raft_fast.cli import run_command
+from raft_fast.cli import COMMANDS, run_command
+from reference import tiny
+from reference.trainer import PlainRaft
+from tests.launching import read_lines
 from tests.release import surface
+from tests.release.stored import HERE, WRITTEN_IN, copy_of, read
 
-HERE = Path(__file__).parent
 FIXTURES = HERE / "v0.1.0"
-WRITTEN_IN = "/tmp/raft-fast-release"
+# (flag, its default in the releases): its default now. CHANGELOG.md has the step that brings each back.
+CHANGED_DEFAULTS = {("--unpaired", "drop"): "keep", ("--generation-batch-size", "32"): "None"}
 RUN_COMMANDS = """
 import json, sys
 from raft_fast.cli import run_command
@@ -34,27 +38,10 @@ for status, name, *flags in json.loads(sys.argv[1]):
 """
 
 
-def read(path):
-    return json.loads(path.read_bytes())
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
-
-
-def copy_of_fixtures(folder):
-    """As if they had been written there. A checkpoint has checksums, and stays as it is."""
-    root = shutil.copytree(FIXTURES, folder.resolve() / "release")
-    for path in root.rglob("*"):
-        if path.suffix in (".json", ".yaml") and "checkpoints" not in path.relative_to(root).parts:
-            path.write_bytes(path.read_bytes().replace(WRITTEN_IN.encode(), bytes(root)))
-    return root
-
-
 def run_apart(folder, *commands, package=Path(raft_fast.__file__).parent):
     """Each command starts with the exit status that it must have. Returns all that they printed."""
     paths = [package.parent, Path(raft_kernels.__file__).parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1"}
+    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "1"}
     result = subprocess.run(
         [sys.executable, "-c", RUN_COMMANDS, json.dumps(commands, default=str)],
         cwd=folder,
@@ -67,15 +54,16 @@ def run_apart(folder, *commands, package=Path(raft_fast.__file__).parent):
     return result.stdout
 
 
-@pytest.mark.parametrize("command", surface.COMMANDS)
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_flag_keeps_its_choices_and_its_default(command):
-    released, now = read(FIXTURES / "flags.json")[command], surface.flags(command)
+    """The flags of a6300dc include those of 0.1.0."""
+    released, now = read(HERE / "a6300dc/flags.json")[command], surface.flags(command)
     assert released
     for flag, then in released.items():
         assert set(then["choices"]) <= set(now[flag]["choices"]), flag
         assert then["several"] <= now[flag]["several"], flag
         assert then["opposite"] == now[flag]["opposite"], flag
-        assert then["default"] in (None, now[flag]["default"]), flag
+        assert CHANGED_DEFAULTS.get((flag, then["default"]), then["default"]) in (None, now[flag]["default"]), flag
     assert [flag for flag in now.keys() - released.keys() if now[flag]["default"] is None] == []
 
 
@@ -91,7 +79,7 @@ def test_the_kernels_take_the_arguments_that_they_took():
 @pytest.fixture(scope="module")
 def used(tmp_path_factory):
     """The release's files, once its adapter has been evaluated and exported, and its unfinished run resumed."""
-    root = copy_of_fixtures(tmp_path_factory.mktemp("used"))
+    root = copy_of("v0.1.0", tmp_path_factory.mktemp("used"))
     evaluation = ["--data", "rows.jsonl", "--max-new-tokens", "4", "--precision", "float32", "--output", "again"]
     printed = run_apart(
         root,
@@ -144,7 +132,7 @@ def test_a_recipe_is_read_whole(used):
 
 
 def test_a_run_and_an_evaluation_are_reported(tmp_path):
-    root = copy_of_fixtures(tmp_path)
+    root = copy_of("v0.1.0", tmp_path)
     assert run_command("report", [str(root / "finished"), str(root / "evaluation"), "--output", str(root / "r")]) == 0
     rows = csv.DictReader((root / "r/results.csv").read_text("utf-8-sig").splitlines())
     reported, released = {row["metric"]: float(row["mean"]) for row in rows}, read(root / "evaluation/metrics.json")
@@ -154,7 +142,7 @@ def test_a_run_and_an_evaluation_are_reported(tmp_path):
 
 
 def test_a_journal_asks_the_teacher_for_nothing_again(tmp_path, monkeypatch):
-    monkeypatch.chdir(root := copy_of_fixtures(tmp_path))
+    monkeypatch.chdir(root := copy_of("v0.1.0", tmp_path))
     (root / "traces.jsonl").unlink()
     with socket.socket() as teacher:  # bound but not listening, so a request would fail the command
         teacher.bind(("127.0.0.1", 0))
@@ -168,19 +156,22 @@ def test_a_journal_asks_the_teacher_for_nothing_again(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory, tiny_model):
     """Runs a copy of the package that has a user's objective and families, added as docs/extending.md shows."""
-    root = copy_of_fixtures(tmp_path_factory.mktemp("extended"))
+    root = copy_of("v0.1.0", tmp_path_factory.mktemp("extended"))
     package = shutil.copytree(Path(raft_fast.__file__).parent, root / "checkout/raft_fast")
     with (package / "objectives.py").open("a") as file:
         file.write("\n" + (HERE / "extensions/objective.txt").read_text())
     shutil.copy(HERE / "extensions/text_family.txt", package / "families/olmo2.py")
+    shutil.copy(HERE / "extensions/capped_family.txt", package / "families/gemma2.py")
     shutil.copy(HERE / "extensions/vision_family.txt", package / "families/smolvlm.py")
 
     vision = tiny_model("smolvlm")[0]
     odd = shutil.copytree(vision, root / "odd")
     (odd / "config.json").write_text(json.dumps(read(odd / "config.json") | {"is_odd": True}))
     data = ["--data", "traces.jsonl", "--max-image-tokens", "4"]
+    gemma = ["--model", tiny_model("gemma2")[0], "--data", tiny.write_rows(root, tiny.rows([[]]), "one.jsonl")]
     printed = run_apart(
         root,
+        [0, "eval", *gemma, "--no-generate", "--no-startup-check", "--layer-kernels", "triton", "--output", "capped"],
         [0, "eval", "--model", odd, *data, "--no-generate", "--output", "unpacked"],
         [0, "eval", "--model", tiny_model("olmo2")[0], "--data", "rows.jsonl", "--no-generate", "--output", "olmo2"],
         [0, "train", "--model", vision, *data, "--objective", "hinge", "--steps", "1", "--batch-size", "2"],
@@ -197,11 +188,18 @@ def test_an_objective_is_one_function_and_one_line(extended):
 
 
 def test_a_family_is_one_file_and_its_methods_are_called(extended):
-    from raft_fast.families.base import Family
-
     root, printed = extended
     assert read(root / "olmo2/metrics.json")["rows"] == 4
     for method in ("softcaps", "image_text", "_limit_image_size", "positions", "decoder_inputs"):
         assert f"called {method}" in printed
     assert "not packed, and shares rows in its own forward pass: this user's family refuses it" in printed
-    assert Family.norm_offset == 0  # only the fused norms on a GPU read it
+
+
+def test_a_familys_norm_offset_and_soft_caps_give_the_stock_models_scores(extended, tiny_model):
+    """The fused norms run, with no check before them to fall back on."""
+    root, _ = extended
+    [row], [scored] = read_lines(root / "one.jsonl"), read_lines(root / "capped/predictions.jsonl")
+    stock = PlainRaft(*tiny_model("gemma2"), root / "one.jsonl")
+    with stock.model.disable_adapter():
+        expected = stock.logprobs(row, row["question"], row["answer"]).sum().item()
+    assert scored["answer_logprob"] == pytest.approx(expected, rel=1e-4)

@@ -1,0 +1,26 @@
+"""Copies of the files that each release wrote."""
+
+import json
+import shutil
+from pathlib import Path
+
+HERE = Path(__file__).parent
+WRITTEN_IN = "/tmp/raft-fast-release"
+
+
+def read(path):
+    return json.loads(path.read_bytes())
+
+
+def copy_of(release, folder):
+    """As if they had been written there. A checkpoint has checksums, and stays as it is."""
+    root = shutil.copytree(HERE / release, folder.resolve() / "release")
+    shutil.copytree(HERE / "v0.1.0/model", root / "model", dirs_exist_ok=True)  # every release trained this one
+    for path in root.rglob("*"):
+        if path.suffix in (".json", ".yaml") and "checkpoints" not in path.relative_to(root).parts:
+            path.write_bytes(path.read_bytes().replace(WRITTEN_IN.encode(), bytes(root)))
+    return root
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
