@@ -22,10 +22,16 @@ _DARKEST = 1 / 16  # of white; an image that is nowhere brighter looks black
 
 
 def image_suffixes() -> set[str]:
-    return {*_HEIF_SUFFIXES, *(suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS)}
+    """Returns the file suffixes of the formats that are read."""
+    suffixes = set(_HEIF_SUFFIXES)
+    for suffix, kind in Image.registered_extensions().items():
+        if kind in _FORMATS:
+            suffixes.add(suffix)
+    return suffixes
 
 
 def open_image(file: Path | io.BytesIO) -> Image.Image:
+    """Opens an image in one of the formats that are read, without decoding its pixels."""
     Image.init()
     try:
         return Image.open(file, formats=[kind for kind in _FORMATS if kind in Image.OPEN])
@@ -48,6 +54,7 @@ class ImageFile:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turns Pillow's errors into a message that names the file."""
     try:
         yield
     except UnidentifiedImageError:
@@ -64,30 +71,40 @@ def inspect_image(path: Path) -> ImageFile:
             raise UserError(f"image {path} is not a file of at most {MAX_IMAGE_BYTES:,} bytes")
         content = path.read_bytes()
         with open_image(io.BytesIO(content)) as image:
-            size = image.size
+            width, height = image.size
             is_reduced = image.draft(None, (64, 64)) is not None  # a JPEG decodes much faster at a small scale
             image.load()
-            width, height = size if is_reduced else image.size
+            if not is_reduced:
+                width, height = image.size  # loading turns a TIFF upright
             if image.getexif().get(ExifTags.Base.Orientation) in _TURNED_SIDEWAYS:
                 width, height = height, width
     return ImageFile(path, hashlib.sha256(content).hexdigest(), width, height)
 
 
-def _as_8_bits(image: Image.Image) -> Image.Image:
-    """Scales grey that is stored as wide integers or floats, which Pillow would clip at 255.
+def _black_and_white(lowest: float, highest: float, is_float: bool) -> tuple[float, float]:
+    """Returns the stored values that become black and white.
 
     White is the first of 1 (for floats), 255, 4095 and 65535 that no value exceeds. An image that fits none of them,
-    or would look black, is stretched from its lowest value to its highest. What is not finite becomes black.
+    or would look black, is stretched from its lowest value to its highest.
     """
+    whites = (1, *_WHITES) if is_float else _WHITES
+    white = min((top for top in whites if highest <= top), default=highest)
+    fits = lowest >= 0 and highest <= whites[-1]
+    looks_black = highest < white * _DARKEST
+    if lowest < highest and (looks_black or not fits):
+        return lowest, highest
+    return 0, white
+
+
+def _as_8_bits(image: Image.Image) -> Image.Image:
+    """Scales grey that is stored as wide integers or floats, which Pillow would clip. What is not finite is black."""
     import numpy as np  # here, since --help would wait for it
 
     values = np.asarray(image, np.float64)
     is_finite = np.isfinite(values)
-    lowest, highest = (values[is_finite].min(), values[is_finite].max()) if is_finite.any() else (0, 0)
-    black, white = 0, next((top for top in ((1, *_WHITES) if image.mode == "F" else _WHITES) if highest <= top), 0)
-    if lowest < highest and (lowest < 0 or not white or highest < white * _DARKEST):
-        black, white = lowest, highest
-    scaled = (np.where(is_finite, values, black) - black) * 255 / ((white or highest) - black)
+    finite = values[is_finite] if is_finite.any() else np.zeros(1)
+    black, white = _black_and_white(finite.min(), finite.max(), is_float=image.mode == "F")
+    scaled = (np.where(is_finite, values, black) - black) * 255 / (white - black)
     return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
 
 

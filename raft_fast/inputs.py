@@ -203,9 +203,8 @@ def read_inputs(config: TrainConfig) -> Inputs:
     n_rows = len(inputs.training)
     steps = config.in_steps(n_rows).steps
     epochs = steps * config.batch_size / n_rows
-    logger.info(
-        "data: %d examples from %s; %d steps are %.3g epochs", n_rows, describe_paths(config.data), steps, epochs
-    )
+    name = describe_paths(config.data)
+    logger.info("data: %d examples from %s; %d steps are %.3g epochs", n_rows, name, steps, epochs)
     beta = f", beta {config.objective_beta:g}" if OBJECTIVES[config.objective].prefers else ""
     logger.info("objective: %s%s", config.objective, beta)
     return inputs

@@ -119,12 +119,14 @@ def answer_formats(files: Sequence[Sequence[Draft]], asked: str, as_released: bo
     if asked not in FORMS or asked == "text":
         return [asked] * len(files)
     questions = [_multiple_choice(drafts) for drafts in files]
-    if any(files) and not any(questions) and not as_released:
-        raise UserError(f"--answer-format {asked}: no row has choices for an answer to point at; leave the flag out")
     is_exempt = [spells_out_choices(rows, asked, must_be_plain=not as_released) for rows in questions]
     is_taken = any(rows and not exempt for rows, exempt in zip(questions, is_exempt, strict=True))
-    if not (is_taken or as_released):
-        return [asked] * len(files)
+    if any(files) and not (is_taken or as_released):
+        cause = "no row has choices for an answer to point at"
+        if any(questions):
+            first = next(rows[0] for rows in questions if rows)
+            cause = f"the answers spell out their choices, as {first.answer[:40]!r} does at {first.source}"
+        raise UserError(f"--answer-format {asked} does not apply: {cause}; leave the flag out")
     return ["auto" if exempt else asked for exempt in is_exempt]
 
 

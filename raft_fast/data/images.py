@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import os
 import re
 import unicodedata
 from pathlib import Path
@@ -37,52 +38,56 @@ def _format_of(content: bytes) -> str:
         raise UserError(f"the image cannot be read: {str(error).partition(' <')[0]}") from None
 
 
-def _cached(content: bytes) -> Path:
-    """Returns a file in the cache that holds an embedded image, named by its digest."""
-    path = cache_folder() / f"{hashlib.sha256(content).hexdigest()}.{_format_of(content)}"
+def _write_in_cache(path: Path, content: bytes) -> None:
     try:
         if not path.is_file() or path.stat().st_size != len(content):
             write_whole(path, content)
     except (OSError, UserError) as error:
         raise CannotGoOn(f"{error}; {_CACHE_ADVICE}") from None
+
+
+def _cached(content: bytes) -> Path:
+    """Returns a file in the cache that holds an embedded image, named by its digest."""
+    path = cache_folder() / f"{hashlib.sha256(content).hexdigest()}.{_format_of(content)}"
+    _write_in_cache(path, content)
     return path
 
 
-def _fetch_image(url: str, target: str, _: object) -> None:
-    """Pooch's own downloader would take a reply of any size, and cache an error page."""
+def _fetch_image(url: str) -> bytes:
+    """Returns the image's bytes. Refuses a reply that is too large, cut short, or no image, such as an error page."""
     import http.client
     import urllib.request
 
     try:
         request = urllib.request.Request(quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "raft-fast"})
         with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-            _format_of(content := response.read(MAX_IMAGE_BYTES + 1))
+            content: bytes = response.read(MAX_IMAGE_BYTES + 1)
+            _format_of(content)
             if response.length:
                 raise UserError("the reply is cut short")
     except (OSError, ValueError, http.client.HTTPException, UserError) as error:
         raise UserError(f"image {url} cannot be fetched: {error}") from None
-    Path(target).write_bytes(content)
+    return content
 
 
 def downloaded(url: str) -> Path:
     """Returns the image's file in the cache. A URL is fetched once, so that a resumed run sees the same image."""
-    import pooch
-
-    pooch.get_logger().setLevel("WARNING")  # or it prints three lines an image
+    name = hashlib.sha256(url.encode(errors="replace")).hexdigest()
     suffix = Path(url.partition("?")[0]).suffix.lower()
-    name = hashlib.sha256(url.encode(errors="replace")).hexdigest() + (suffix if suffix in image_suffixes() else "")
-    try:
-        pooch.retrieve(url, None, name, cache_folder(), downloader=_fetch_image)
-    except OSError as error:
-        raise CannotGoOn(f"cannot write in {cache_folder()}: {error}; {_CACHE_ADVICE}") from None
-    return cache_folder() / name
+    if suffix in image_suffixes():
+        name += suffix
+    path = cache_folder() / name
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for a cache that cannot be entered)
+        _write_in_cache(path, _fetch_image(url))
+    return path
 
 
 def copy_out_of_cache(folder: Path, image: Path) -> Path:
     """Returns the image, or a copy in `folder` if it is in the cache: a file that we write must not depend on that."""
     if image.parent != cache_folder():
         return image
-    if not (copy := folder / "images" / image.name).is_file():
+    copy = folder / "images" / image.name
+    if not copy.is_file():
         write_whole(copy, image.read_bytes())
     return copy
 

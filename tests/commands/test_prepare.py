@@ -120,7 +120,7 @@ def test_overwrite_replaces_only_what_prepare_wrote(tmp_path, capsys):
     (output / "validation.jsonl").write_text("mine")
     before = {path: path.read_bytes() for path in output.iterdir()}
     assert prepare("imdb", source, output, "--overwrite", examples=1) is None
-    assert "validation.jsonl is not recorded" in capsys.readouterr().err
+    assert "validation.jsonl has changed since" in capsys.readouterr().err
     assert prepare("imdb", output / "train.jsonl", output, "--overwrite", examples=1) is None
     assert "would be written over" in capsys.readouterr().err
     assert before == {path: path.read_bytes() for path in output.iterdir()}

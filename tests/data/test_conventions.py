@@ -3,7 +3,8 @@
 import pytest
 
 from raft_fast.data.canonical import write_examples
-from raft_fast.data.reading import read_examples
+from raft_fast.config import DataConfig
+from raft_fast.data.reading import TEST, Part, read_data_set, read_examples
 from raft_fast.errors import UserError
 
 BIRDS, COUNTS, GRADES = ["owl", "wren", "kite"], ["2", "0", "1"], ["C", "A", "B"]
@@ -27,7 +28,6 @@ def sums(*answers):
         (quiz((["5", "9"], 9), (COUNTS, 0)), "auto", ["9", "0"]),
         (quiz((COUNTS, "0")), "auto", ["0"]),
         (quiz((COUNTS, 0)), "text", ["0"]),
-        (quiz((BIRDS, "owl"), (COUNTS, "0")), "index0", ["owl", "0"]),  # the flag is for the run's other file
         (quiz((BIRDS, "B"), (BIRDS, "c")), "auto", ["B", "c"]),
         (quiz((BIRDS, "B"), (BIRDS, "owl")), "auto", ["B", "owl"]),
         (quiz((BIRDS, "B"), (GRADES, "B")), "auto", ["wren", "A"]),
@@ -58,6 +58,26 @@ def test_a_files_answers_are_all_read_one_way_and_read_back_the_same(read, tmp_p
 def test_a_file_with_two_readings_is_refused_with_the_flag_that_settles_it(read, rows, forms):
     with pytest.raises(UserError, match=r"^[^\n]*jsonl:\d: .*--answer-format {} or --answer-format {}$".format(*forms)):
         read(rows, skip_bad_rows=True)
+
+
+@pytest.mark.parametrize("form", ["letter", "index0"])
+def test_an_answer_format_that_no_file_takes_is_refused(read, form):
+    with pytest.raises(UserError, match=rf"--answer-format {form} does not apply: .*'owl' does at .*jsonl:1"):
+        read(quiz((BIRDS, "owl"), (COUNTS, "0")), answer_format=form, skip_bad_rows=True)
+    with pytest.raises(UserError, match=rf"--answer-format {form} does not apply: no row has choices"):
+        read(sums("1", "0"), answer_format=form)
+
+
+def test_an_answer_format_is_obeyed_where_numbers_could_be_the_choices_texts(read):
+    rows = quiz((["1", "2", "3"], 1), (["1", "2", "3"], 3))
+    assert [row.answer for row in read(rows, answer_format="index0", skip_bad_rows=True)] == ["2"]
+
+
+def test_a_file_that_we_wrote_is_exempt_from_the_answer_format_of_another(read, tmp_path):
+    write_examples(tmp_path / "ours.jsonl", read(quiz((BIRDS, 0), (COUNTS, 1)), answer_format="index0"))
+    parts = [Part(tmp_path / "ours.jsonl"), Part(tmp_path / "rows.jsonl", TEST)]
+    for reading in read_data_set(parts, DataConfig(answer_format="index0")):
+        assert [row.answer for row in reading.good] == ["owl", "0"]
 
 
 def test_a_row_that_breaks_the_files_form_is_a_bad_row(read):
