@@ -4,7 +4,7 @@ What is in doubt is unreadable, so that a right trace is never trained on as a w
 """
 
 import runpy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -105,12 +105,12 @@ def _judge_unmarked(reply: str, example: Example, matcher: Matcher) -> Judgement
     return _judgement(matches, answer, reasoning)
 
 
-def answer_of(reply: str, choices: Sequence[str] = ()) -> str | None:
+def answer_of(reply: str, row: Example) -> str | None:
     """Returns the choice that a reply states, or None. Without choices: its final answer, or else all of it."""
-    if not choices:
+    if not row.choices:
         return split_answer(reply)[1] or reply.strip() or None
-    for choice in choices:
-        if judge(reply, Example("", "", choice, tuple(choices))).verdict == "right":
+    for choice in row.choices:
+        if judge(reply, replace(row, answer=choice)).verdict == "right":
             return choice
     return None
 
