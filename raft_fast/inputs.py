@@ -130,7 +130,7 @@ def trainable_rows(rows: list[Example], config: ObjectiveConfig, name: str) -> l
     return usable
 
 
-def _check_packages(config: TrainConfig) -> None:
+def check_packages(config: TrainConfig) -> None:
     for name in config.log_to:
         if find_spec(name) is None:
             raise UserError(f"--log-to {name} needs that package: pip install {name}")
@@ -189,7 +189,7 @@ def read_inputs(config: TrainConfig) -> Inputs:
     """Checks the settings, the run's folder and every row. Returns the rows, and an encoder that holds the task."""
     assert config.data is not None
     check_settings(config)
-    _check_packages(config)
+    check_packages(config)
     if not config.dry_run:
         RunFolder(config.output).check_free(config)
     if config.adapter:

@@ -10,7 +10,7 @@ import random
 from pathlib import Path
 
 from raft_fast.config import TrainConfig
-from raft_fast.files import write_json_lines, write_whole
+from raft_fast.outputs import Outputs
 
 RECIPE = TrainConfig(
     model="HuggingFaceTB/SmolVLM-256M-Instruct",
@@ -23,6 +23,7 @@ RECIPE = TrainConfig(
     max_image_tokens=64,
 )
 
+_OUTPUTS = Outputs("train")
 _GUILDS = {"red": "Fire", "green": "Forest", "blue": "Sea", "yellow": "Sun"}
 _INKS = {"red": (215, 35, 35), "green": (35, 160, 60), "blue": (35, 75, 215), "yellow": (240, 215, 30)}
 _SIDES = {"circle": 60, "square": 4, "triangle": 3}
@@ -48,7 +49,7 @@ def _write_split(folder: Path, split: str, count: int) -> Path:
     for index in range(count):
         colour, shape = list(_GUILDS)[index % len(_GUILDS)], list(_SIDES)[index % len(_SIDES)]
         name = f"{split}-{index}"
-        write_whole(folder / f"{name}.png", _badge(colour, shape, rng))
+        _OUTPUTS.write(folder / f"{name}.png", _badge(colour, shape, rng))
         traces = {guild: f"A {colour} {shape}, so the {guild}." for guild in _GUILDS.values()}
         row = {
             "id": name,
@@ -60,7 +61,7 @@ def _write_split(folder: Path, split: str, count: int) -> Path:
             "negatives": list(traces.values()),
         }
         rows.append(row)
-    write_json_lines(folder / f"{split}.jsonl", rows)
+    _OUTPUTS.write_json_lines(folder / f"{split}.jsonl", rows)
     return folder / f"{split}.jsonl"
 
 

@@ -1,20 +1,14 @@
 """The canonical JSON row that an example is written as."""
 
-import functools
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from raft_fast.batch.example import Example, Turn
-from raft_fast.batch.task import Task
-from raft_fast.data.conversations import messages_of
+from raft_fast.batch.example import Example
 from raft_fast.data.images import copy_out_of_cache
-from raft_fast.data.task import shared_question, with_shared_question
-from raft_fast.errors import UserError
+from raft_fast.data.task import shared_question
 from raft_fast.files import write_json_lines
-from raft_fast.images import inspect_image
 
 CANONICAL = (
     "id",
@@ -72,32 +66,3 @@ def example_rows(examples: Sequence[Example], folder: Path) -> list[dict[str, An
 def write_examples(path: Path, examples: Sequence[Example]) -> None:
     """Writes canonical JSON Lines, which read back as the same examples with the same task."""
     write_json_lines(path, example_rows(examples, path.parent))
-
-
-def _turn(message: dict[str, Any]) -> Turn:
-    if isinstance(message["content"], str):
-        return Turn(message["role"], message["content"])
-    return messages_of("'history'", [message])[0].turn()
-
-
-def read_written(path: Path, task: Task | None = None) -> list[Example]:
-    """Returns the rows of a file that `write_examples` wrote, as they stand: nothing is inferred or tidied.
-
-    Held-out rows of a class that the task lacks need `task` for their choices.
-    """
-    inspect = functools.cache(inspect_image)
-    examples = []
-    try:
-        for number, line in enumerate(path.read_bytes().splitlines(), 1):
-            row = json.loads(line)
-            row["images"] = [inspect(path.parent / name) for name in row.get("images", ())]
-            row["history"] = [_turn(message) for message in row.get("history", ())]
-            if task and task.question and row["question"].endswith(task.question):
-                row.setdefault("choices", task.choices)
-            fields: dict[str, Any] = {}
-            for name, value in row.items():
-                fields[name] = tuple(value) if isinstance(value, list) else value
-            examples.append(Example(**fields, source=f"{path}:{number}"))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{path}: cannot be read as the rows that were written there: {error}") from None
-    return with_shared_question(examples)

@@ -50,6 +50,7 @@ _NAMES = {
     "other_answers": ("other_answers", "accepted_answers", "answer_aliases"),
     "task_question": ("task_question",),
 }
+_OF_THE_PROMPT = "id", "question", "input", "hint", "text", "choices", "images", "system", "history"
 _KNOWN = {*LABELS, *(name for names in _NAMES.values() for name in names)}
 _OPTION = re.compile(r"(?:(?:choice|option)_?|(?:op|answer_?)(?=[a-e]$)|(?=[a-j]$))([a-z])")
 _NUMBERED_OPTION = re.compile(r"(?:choice|option|ending|sol)_?(\d)")
@@ -68,6 +69,15 @@ class ColumnRoles:
     @property
     def has_choices(self) -> bool:
         return bool(self.options) or "choices" in self.column_of
+
+    def is_read(self, column: str, needs_answers: bool) -> bool:
+        """Returns whether the column has a role. Without answers, only those of the prompt have."""
+        if column in (*self.options.values(), *self.contexts, *self.more_images, "split"):
+            return True
+        for field, name in self.column_of.items():
+            if column in roots([name]) and (needs_answers or field in _OF_THE_PROMPT):
+                return True
+        return needs_answers and column in MARKS
 
 
 def _is_embedded_image(value: Any) -> bool:

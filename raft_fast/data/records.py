@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Record:
     folder: Path  # where its image paths start
     fields: Fields
     problem: str = ""  # why it has no fields
+    faults: dict[str, str] = field(default_factory=dict)  # what a workbook has in these columns in place of a value
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,9 @@ class RowReader:
         check_size(record.fields)
         self._seen.update(record.fields)
         roles = self.columns.roles(record.fields)
+        for column, fault in record.faults.items():
+            if roles.is_read(column, self._needs_answers):
+                raise UserError(f"{column!r} holds {fault}")
         used: set[str] = set()
         draft = draft_of(
             record.fields, roles, default_id, record.source, question, used, self._notes, self._needs_answers

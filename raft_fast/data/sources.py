@@ -274,7 +274,7 @@ def _rows_of_split(path: Path, records: Iterator[Record], asked: str) -> Iterato
     found = set()
     for record in records:
         found.add(split := _split_of(record))
-        if record.problem or split == SPLIT_NAMES.get(asked, asked):
+        if record.problem or "split" in record.faults or split == SPLIT_NAMES.get(asked, asked):
             yield record
     if SPLIT_NAMES.get(asked, asked) not in found:
         known = ", ".join(sorted(filter(None, found))[:10])

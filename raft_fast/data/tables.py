@@ -3,14 +3,16 @@
 import csv
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raft_fast.data import records
 from raft_fast.data.formats import FileOptions, lines_of, open_text
 from raft_fast.data.records import Cell, Record, field_name, fields_of
+from raft_fast.data.workbooks import Sheet, read_sheets
 from raft_fast.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -127,35 +129,62 @@ def table_records(path: Path, options: FileOptions) -> Iterator[Record]:
                 yield from _record(f"{path}:{start}", path, header.names, row, f"quote a cell that holds {delimiter!r}")
 
 
-def _cell_text(value: Any) -> str:
-    """A workbook stores 12 as 12.0, and shows 15 digits at most."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return f"{value:.15g}" if isinstance(value, float) else str(value)
+@dataclass
+class _SheetRow:
+    cells: dict[int, str]  # by column
+    faults: dict[int, str]  # what a cell holds in place of a value
 
 
-def _sheet_records(name: str, path: Path, rows: list[list[str]], header: Header) -> Iterator[Record]:
+def _rows_below(sheet: Sheet, header: Header, as_released: bool) -> dict[int, _SheetRow]:
+    """Returns {index: row} of the rows below the header that hold anything. A merged cell fills each of its rows."""
+    rows: dict[int, _SheetRow] = {}
+    for index, texts in enumerate(sheet.rows[header.line :], header.line):
+        if any(texts):
+            rows[index] = _SheetRow(dict(enumerate(texts)), {})
+    if as_released:
+        return rows
+    for (index, column), fault in sheet.faults.items():
+        if index >= header.line:
+            rows.setdefault(index, _SheetRow({}, {})).faults[column] = fault
+    last_row = max(rows, default=0)
+    for (first, column), (last, _) in sheet.merged:
+        if first not in rows:
+            continue
+        top = rows[first]
+        for index in range(first + 1, min(last, last_row) + 1):
+            if index in rows:  # an empty row only makes the cell taller
+                rows[index].cells[column] = top.cells.get(column, "")
+                if column in top.faults:
+                    rows[index].faults[column] = top.faults[column]
+    return rows
+
+
+def _sheet_records(name: str, path: Path, sheet: Sheet, header: Header, as_released: bool) -> Iterator[Record]:
     _announce(name, header)
-    for number, row in enumerate(rows[header.line :], header.line + 1):
-        yield from _record(f"{name}, row {number}", path, header.names, row, "give every column a name")
+    for index, row in sorted(_rows_below(sheet, header, as_released).items()):
+        source = f"{name}, row {index + 1}"
+        texts = [row.cells.get(column, "") for column in range(max(row.cells, default=0) + 1)]
+        faults = {}
+        for column, fault in row.faults.items():
+            if column < len(header.names):
+                faults[field_name(header.names[column])] = fault
+        found = list(_record(source, path, header.names, texts, "give every column a name"))
+        if faults and not found:
+            found = [Record(source, path.parent, fields_of((name, Cell()) for name in header.names))]
+        for record in found:
+            yield replace(record, faults=faults)
 
 
 def sheet_records(path: Path, options: FileOptions) -> dict[str, Iterator[Record]]:
-    """Returns {sheet: records} of the workbook's sheets that hold rows. A formula gives the value saved with it."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        with CalamineWorkbook.from_path(path) as book:
-            cells = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
-    except (OSError, CalamineError) as error:
-        raise UserError(f"{path}: cannot be read as a workbook: {error}") from None
+    """Returns {sheet: records} of the workbook's sheets that hold rows."""
     sheets, unread = {}, {}
-    for name, values in cells.items():
-        rows = [_trimmed([_cell_text(value) for value in row]) for row in values]
-        if header := _implied_header(rows, options.is_known) or _named_header(rows, options.is_known):
-            sheets[name] = _sheet_records(f"{path}:{name}", path, rows, header)
-        elif any(rows):
-            unread[name] = max(rows[:_HEADER_WITHIN], key=len)
+    for name, sheet in read_sheets(path).items():
+        sheet.rows = [_trimmed(row) for row in sheet.rows]
+        header = _implied_header(sheet.rows, options.is_known) or _named_header(sheet.rows, options.is_known)
+        if header:
+            sheets[name] = _sheet_records(f"{path}:{name}", path, sheet, header, options.as_released)
+        elif any(sheet.rows):
+            unread[name] = max(sheet.rows[:_HEADER_WITHIN], key=len)
     if not sheets:
         raise _no_header(path, list(unread.values()))
     if unread:

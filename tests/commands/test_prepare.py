@@ -138,3 +138,43 @@ def test_every_class_is_in_each_split_and_then_has_its_share(tmp_path, capsys, p
     assert "has no row of" not in capsys.readouterr().out
     assert prepare("image-folder", root, tmp_path / "out", "--overwrite", examples=3, test=2, seed=seed)
     assert "test.jsonl has no row of 1 class" in capsys.readouterr().out
+
+
+def split(source, output, **settings):
+    status = run_command("prepare", flags({"data": source, "output": output} | settings))
+    return None if status else {path.stem: read_examples(path) for path in output.glob("*.jsonl")}
+
+
+def test_any_file_is_split_with_its_traces(tmp_path):
+    lines = [f"Text {n};class {n % 5};Right {line}.;Wrong {line}.\n" for n in range(30) for line in range(2)]
+    (source := tmp_path / "mine.csv").write_text("Frage;answer;chosen;rejected\n" + "".join(lines))
+    splits = split(source, tmp_path / "out", validation=10, test=20, columns="question=Frage")
+    assert {name: len(rows) for name, rows in splits.items()} == {"train": 30, "validation": 10, "test": 20}
+    assert sum(len({row.question for row in rows}) for rows in splits.values()) == 30
+    assert all(len({row.answer for row in rows}) == 5 for rows in splits.values())
+    written = [f"{r.question};{r.answer};{r.positives[0]};{r.negatives[0]}\n" for rows in splits.values() for r in rows]
+    assert sorted(written) == sorted(lines)
+
+
+def test_shots_are_drawn_from_the_rows_that_are_not_held_out(tmp_path):
+    root = write(tmp_path / "set", {f"{kind}/{index}.png": None for kind in "ab" for index in range(8)})
+    sizes = {"test": {"train": 4, "test": 6}, "validation": {"train": 4, "validation": 6, "test": 6}}
+    for name, expected in sizes.items():
+        splits = split(root, tmp_path / name, shots=2, **{name: 6})
+        assert {name: len(rows) for name, rows in splits.items()} == expected
+        assert len({row.images for rows in splits.values() for row in rows}) == sum(expected.values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "say how many rows to hold out"),
+        ({"test": 3}, "leaves none for training"),
+        ({"test": 1, "dataset": "cub"}, "not both"),
+    ],
+)
+def test_a_file_that_cannot_be_split(tmp_path, capsys, settings, message):
+    (source := tmp_path / "a.csv").write_text("question,answer\nA?,1\nB?,2\nC?,3\n")
+    assert split(source, tmp_path / "out", **settings) is None
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

@@ -5,16 +5,18 @@ import bz2
 import gzip
 import json
 import lzma
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
 from raft_fast.batch.example import Example
-from raft_fast.config import TrainConfig
+from raft_fast.config import DataConfig, TrainConfig
 from raft_fast.data.canonical import write_examples
-from raft_fast.data.reading import TEST, VALIDATION, read_examples
+from raft_fast.data.reading import TEST, VALIDATION, read_examples, read_rows
 from raft_fast.errors import UserError
 from raft_fast.recipes import portable_settings
 from tests.data.published import LAYOUTS, write
@@ -209,6 +211,76 @@ def test_a_workbooks_cells_become_the_text_that_they_show(tmp_path, caplog):
     assert [row.answer for row in examples] == ["12", "0.3", "007", "true"]
     assert (examples[0].id, examples[0].source) == ("row-1", f"{tmp_path}/a.xlsx:Quiz, row 4")
     assert "not read: About" in caplog.text
+
+
+def workbook(path, rows, *merged):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
+    book.save(path)
+    return path
+
+
+def test_a_merged_cell_fills_each_of_its_rows(tmp_path):
+    rows = [["Quiz"], ["context", "question", "answer"], ["Rain.", "Why?", "So."], [None, "How?", "Thus."]]
+    rows += [[], [None, "Who?", "We."]]
+    examples = read_examples(workbook(tmp_path / "a.xlsx", rows, "A1:C1", "A3:A5"))
+    assert [row.question for row in examples] == ["Rain.\n\nWhy?", "Rain.\n\nHow?", "Who?"]
+
+
+def test_an_error_or_a_formula_without_a_value_makes_a_bad_row_where_it_would_be_read(tmp_path):
+    rows = [
+        ["context", "question", "answer", "positives", "remark"],
+        ["#N/A", "Why?", "So."],
+        [None, "How?", "So."],
+        [None, "Who?", "So.", "=A1"],
+        [None, "When?", "So.", None, "#REF!"],
+        [None, "=A1", "=A1"],
+    ]
+    reading = read_rows(workbook(tmp_path / "a.xlsx", rows, "A2:A3"), DataConfig())
+    assert [row.question for row in reading.good] == ["When?"]
+    assert [(row.source[-5:], row.cause.partition(";")[0]) for row in reading.bad] == [
+        ("row 2", "'context' holds the error #N/A"),
+        ("row 3", "'context' holds the error #N/A"),
+        ("row 4", "'positives' holds a formula with no saved value"),
+        ("row 6", "'question' holds a formula with no saved value"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("saved", "answers"), [(b'"><f>1+1</f><v>2</v>', ["2"]), (b'"><f>1+1</f><v>0</v>', []), (b'"><f>1+1</f>', [])]
+)
+def test_a_formula_gives_its_saved_value_but_not_the_zero_that_stands_for_none(tmp_path, saved, answers):
+    with ZipFile(workbook(tmp_path / "a.xlsx", [["question", "answer"], ["Sum?", "=1+1"]])) as source:
+        members = {name: source.read(name) for name in source.namelist()}
+    with ZipFile(tmp_path / "b.xlsx", "w") as target:
+        for name, content in members.items():
+            target.writestr(name, re.sub(rb'"><f>1\+1</f><v ?(/>|></v>)', saved, content))
+    assert [row.answer for row in read_rows(tmp_path / "b.xlsx", DataConfig()).good] == answers
+
+
+def test_an_open_document_has_merged_cells_and_errors_too(tmp_path):
+    def cell(text, more=""):
+        return f'<table:table-cell office:value-type="string" {more}><text:p>{text}</text:p></table:table-cell>'
+
+    rows = [
+        cell("context") + cell("question") + cell("answer"),
+        cell("Rain.", 'table:number-rows-spanned="2"') + cell("Why?") + cell("So."),
+        "<table:covered-table-cell/>" + cell("How?") + cell("So."),
+        cell("#N/A", 'office:string-value="" calcext:value-type="error"') + cell("Who?") + cell("We."),
+    ]
+    spaces = " ".join(f'xmlns:{name}="urn:{name}"' for name in ("office", "table", "text", "calcext"))
+    table = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    with ZipFile(tmp_path / "a.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        content = f'<office:document-content {spaces}><table:table table:name="Quiz">{table}</table:table>'
+        archive.writestr("content.xml", f"{content}</office:document-content>")
+    reading = read_rows(tmp_path / "a.ods", DataConfig())
+    assert [row.question for row in reading.good] == ["Rain.\n\nWhy?", "Rain.\n\nHow?"]
+    assert [row.cause for row in reading.bad] == ["'context' holds the error #N/A"]
 
 
 def test_of_several_sheets_one_is_named(read, tmp_path):

@@ -34,6 +34,10 @@ LAYOUTS = {
     ),
     "completion": ({"prompt": "Why?", "completion": " So.", "image": A}, {"images": [40]}),
     "completion in turns": ({"prompt": [ASKS], "completion": [ANSWERS]}, {}),
+    "chosen messages": (
+        {"chosen_messages": [ASKS, says("assistant", RIGHT)], "rejected_messages": [ASKS, says("assistant", WRONG)]},
+        PAIR,
+    ),
     "preference": ({"prompt": "Why?", "chosen": RIGHT, "rejected": WRONG}, PAIR),
     "preference without a stated answer": (
         {"prompt": [ASKS], "chosen": [ANSWERS], "rejected": [says("assistant", "No.")]},
@@ -233,6 +237,25 @@ def test_turns_that_are_not_to_be_learned_are_left_off_and_counted(read, caplog)
 def test_the_commonest_of_several_annotators_answers_is_the_label(read, caplog):
     assert read([{"question": "Why?", "answers": [{"answer": text} for text in "xyy"]}])[0].answer == "y"
     assert "differing answers" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"answers": ["red", "pink", "red"]},
+        {"answers": {"text": ["red", "pink"], "answer_start": [0, 9]}},
+        {"multiple_choice_answer": "red", "answers": [{"answer": "pink"}, {"answer": "red"}]},
+        {"answer": {"value": "red", "aliases": ["red", "pink"]}},
+        {"answer": "red", "other_answers": "pink"},
+        {"answers": [0, 2, 0], "options": ["red", "blue", "pink"]},
+    ],
+)
+def test_each_accepted_answer_is_kept_and_written(read, tmp_path, row):
+    [example] = read([{"question": "Colour?"} | row])
+    assert example.accepted_answers == ("red", "pink")
+    assert example.wrong_answers() == (("blue",) if example.choices else None)
+    write_examples(tmp_path / "rows.jsonl", [example])
+    assert read_examples(tmp_path / "rows.jsonl") == [example]
 
 
 def test_every_column_that_is_not_read_is_named(read, caplog):

@@ -191,7 +191,7 @@ def test_a_reply_that_is_too_large_or_no_image_is_not_cached(read, tmp_path, mon
                     download_images=True,
                 )
         server.shutdown()
-    assert list(images.cache_folder().iterdir()) == []
+    assert list(images.cache_folder().glob("*")) == []
 
 
 def test_several_files_are_each_read_their_own_way_and_keep_their_ids_apart(read, tmp_path):

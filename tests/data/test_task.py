@@ -1,0 +1,174 @@
+"""One question, one list of choices and one system prompt for a data set, and for all that its model is asked later."""
+
+import json
+import shutil
+from itertools import chain
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raft_fast.batch.task import Task, TemplateOptions
+from raft_fast.config import DataConfig, ModelConfig, TrainConfig
+from raft_fast.data.canonical import write_examples
+from raft_fast.data.reading import TEST, Part, read_data_set, read_examples
+from raft_fast.data.task import task_of
+from raft_fast.data.trained import task_in, trained_task
+from raft_fast.data.without_answers import read_without_answers
+from raft_fast.errors import UserError
+from raft_fast.inputs import read_inputs
+from raft_fast.recipes import as_yaml
+from tests.data.published import write
+
+LABELS = ["positive", "negative", "neutral", "Pos", "neg", "sport", "0"]
+
+
+def save(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def texts(*labels):
+    return [{"text": f"Text<br />{number}.", "label": label} for number, label in enumerate(labels)]
+
+
+def classes(folder, *names):
+    return write(folder, dict.fromkeys(f"{name}/{folder.name}.png" for name in names))
+
+
+def prompts(rows):
+    return [row.turns(row.question_with_choices) for row in rows]
+
+
+def read_parts(training, test, **settings):
+    return [part.good for part in read_data_set([Part(training), Part(test, TEST)], DataConfig(**settings))]
+
+
+@given(st.lists(st.sampled_from(LABELS), min_size=1, max_size=4), st.sampled_from([None, "Mood?"]), st.booleans())
+def test_changing_a_rows_label_never_changes_its_prompt(tmp_path_factory, labels, question, is_held_out):
+    """The first row takes each of the data set's labels in turn; a second file keeps them all."""
+    folder = tmp_path_factory.mktemp("labels")
+    others = save(folder / "others.jsonl", texts(*labels))
+    seen = set()
+    for label in labels:
+        one = save(folder / "one.jsonl", texts(label))
+        training, test = read_parts(*([others, one] if is_held_out else [one, others]), question=question)
+        seen.add((test if is_held_out else training)[0].question_with_choices)
+        assert len({(row.task_question, row.choices) for row in training + test}) == 1
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("labels", "ending", "answers"),
+    [
+        (["Pos", "neg"], "Is this review negative or positive?\nA. negative\nB. positive", ["positive", "negative"]),
+        (
+            ["positive", "neutral", "negative"],
+            "What is the label of this text?\nA. negative\nB. neutral\nC. positive",
+            ["positive", "neutral", "negative"],
+        ),
+        (["positive", "sport"], "What is the label of this text?", ["positive", "sport"]),
+    ],
+)
+def test_a_file_of_labelled_texts_has_one_prompt(read, labels, ending, answers):
+    rows = read(texts(*labels))
+    assert {row.question_with_choices.partition("\n\n")[2] for row in rows} == {ending}
+    assert [row.answer for row in rows] == answers
+
+
+def test_image_folders_share_one_list_of_classes(tmp_path):
+    first, second = classes(tmp_path / "a", "1.Red_Fox", "2.owl"), classes(tmp_path / "b", "1.elk", "2.red fox")
+    for rows in (read_examples([first, second]), list(chain(*read_parts(first, second)))):
+        assert {row.choices for row in rows} == {("Red Fox", "elk", "owl")}
+        assert rows[0].answer == rows[3].answer
+
+
+def test_a_test_folder_is_asked_as_the_sampled_rows_were_even_for_a_class_that_they_lack(tmp_path):
+    sampled = read_examples(classes(tmp_path / "a", "fox", "owl"), DataConfig(question="Who?"))
+    write_examples(tmp_path / "sampled.jsonl", sampled)
+    training, test = read_parts(tmp_path / "sampled.jsonl", classes(tmp_path / "b", "elk", "fox"))
+    assert {row.question_with_choices for row in training + test} == {"Who?\nA. fox\nB. owl"}
+    assert [row.answer for row in test] == ["elk", "fox"]
+
+    task = task_of(training, Task())
+    write_examples(tmp_path / "test.jsonl", test)
+    assert prompts(read_examples(tmp_path / "test.jsonl", None, TEST, task=task)) == prompts(test)
+
+
+@pytest.mark.parametrize(
+    ("labelled", "question"),
+    [
+        (texts("neg", "pos"), None),
+        (texts("neg", "pos"), "Mood?\n\nBe brief."),
+        (texts("negative", "neutral", "positive"), None),
+        (texts("sport"), "Topic?\n\nBe brief."),
+        ([row | {"system": "You sort news."} for row in texts("sport", "art")], None),
+        ([*texts("neg", "pos"), {"question": "2 + 2?", "answer": "4"}], None),
+        ([{"question": f"Is {n} odd?", "choices": ["yes", "no"], "answer": "no"} for n in (2, 4)], None),
+    ],
+)
+def test_the_task_survives_canonical_rows_and_asks_bare_rows_as_they_were_trained(tmp_path, labelled, question):
+    rows = read_examples(save(tmp_path / "labelled.jsonl", labelled), DataConfig(question=question))
+    write_examples(tmp_path / "sampled.jsonl", rows)
+    task_of(read_examples(tmp_path / "sampled.jsonl"), Task()).save(tmp_path)
+    task = Task.load(tmp_path)
+    assert task == task_of(rows, Task())
+
+    bare = [{name: row[name] for name in row.keys() & {"text", "question"}} for row in labelled]
+    asked = read_without_answers(save(tmp_path / "bare.jsonl", bare), DataConfig(), task)
+    assert prompts(asked) == prompts(rows)
+    assert prompts(read_examples(tmp_path / "labelled.jsonl", None, TEST, task=task)) == prompts(rows)
+
+
+def test_rows_of_another_task_do_not_get_choices_that_rule_their_answers_out(read, tmp_path):
+    task = task_of(read(texts("neg", "pos")), Task())
+    sums = save(tmp_path / "sums.jsonl", [{"question": f"{n} + 1?", "answer": n + 1} for n in range(3)])
+    assert {row.choices for row in read_examples(sums, None, TEST, task=task)} == {()}
+    [topic, _] = read_examples(save(tmp_path / "topics.jsonl", texts("sport", "art")), task=task)
+    assert topic.question_with_choices.endswith("What is the label of this text?")
+
+
+def test_an_adapter_from_before_tasks_is_migrated_from_its_run_or_asks_for_the_question(tmp_path):
+    data = classes(tmp_path / "set", "fox", "owl")
+    (tmp_path / "recipe.yaml").write_bytes(as_yaml(TrainConfig(data=data, question="Who?", instruction="Think.")))
+    task = trained_task(ModelConfig(adapter=tmp_path))
+    assert (task.question, task.choices, task.instruction) == ("Who?", ("fox", "owl"), "Think.")
+    assert task.template == TemplateOptions(framing="prompt")
+
+    moved = data.rename(tmp_path / "moved")
+    task = task_in(tmp_path)
+    assert prompts(read_examples(moved, None, TEST, task=task)) == prompts(
+        read_examples(moved, DataConfig(question="Who?"))
+    )
+    with pytest.raises(UserError, match=r"set\.png: .* give --question"):
+        read_without_answers(moved, DataConfig(), task)
+    [row, _] = read_without_answers(moved, DataConfig(question="Which?"), task, ["fox", "elk"])
+    assert row.question_with_choices == "Which?\nA. fox\nB. elk"
+
+
+def test_a_damaged_task_is_named(tmp_path):
+    (tmp_path / "task.json").write_text('{"choices": 3}')
+    with pytest.raises(UserError, match=r"task\.json: not a valid task: choices"):
+        task_in(tmp_path)
+
+
+def test_a_run_from_before_tasks_reads_the_rows_that_it_began_with(tmp_path):
+    rows = [*texts("positive", "neutral"), {"question": "Colour?", "answers": ["red", "red", "pink"]}]
+    [reading] = read_data_set([Part(save(tmp_path / "a.jsonl", rows))], DataConfig(), as_released=True)
+    assert [(row.question_with_choices, row.other_answers) for row in reading.good] == [
+        ("Text\n0.\n\nIs this review negative or positive?\nA. negative\nB. positive", ()),
+        ("Text<br />1.\n\nWhat is the label of this text?", ()),
+        ("Colour?", ()),
+    ]
+
+
+def test_training_on_from_an_adapter_keeps_its_task_in_the_templates_own_format(tiny_model, tmp_path):
+    model, adapter = tiny_model("llama")
+    adapter = shutil.copytree(adapter, tmp_path / "adapter")
+    saved = Task(question="Mood?", choices=("bad", "fair", "good"), system="Judge.")
+    saved.model_copy(update={"template": TemplateOptions(framing="prompt")}).save(adapter)
+    data = save(tmp_path / "more.jsonl", texts("bad", "good"))
+    config = TrainConfig(model=str(model), adapter=adapter, data=data, objective="sft", output=tmp_path / "run")
+    inputs = read_inputs(config)
+    assert inputs.training[0].question_with_choices == "Text<br />0.\n\nMood?\nA. bad\nB. fair\nC. good"
+    assert inputs.encoder.task == saved.with_settings(config)
