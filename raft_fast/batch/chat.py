@@ -270,10 +270,7 @@ class ChatFormat:
         if marks is None:
             return self._split_at_special_tokens(text, before)
         opening = marks.opening.strip()
-        if marks.is_opened_by_prompt:
-            is_thinking = is_trace
-        else:
-            is_thinking = text.startswith(opening)
+        is_thinking = is_trace if marks.is_opened_by_prompt else text.startswith(opening)
         thought, is_closed, answer = text.removeprefix(opening).rpartition(marks.closing.strip())
         if is_closed:
             return thought.removeprefix("<think>"), answer  # a model may repeat the tag that its prompt ended in

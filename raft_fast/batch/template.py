@@ -201,7 +201,7 @@ class ChatTemplate:
             if self.prompt_end(thinking=False) != self.prompt_end(thinking=True):
                 return
         raise UserError(
-            f"the chat template sets {self.switch} itself, so its thought can't be closed; {OTHER_TEMPLATE}"
+            f"the chat template overrides {self.switch}, so its thought stays open; {OTHER_TEMPLATE}"
         )
 
     def _rendered_marks(self) -> ThoughtMarks | None:
