@@ -145,6 +145,8 @@ def _tables_and_plots(folder: Path, page: bytes) -> list[str]:
     if _read(folder / "results.csv").startswith(_TABLE_HEADING):
         names.append("results.csv")
     for plot in folder.glob("*.png"):
+        if plot.name == "confusion.png":  # an evaluation's, with the same mark
+            continue
         if f"]({plot.name})".encode() in page or _PLOT_MARK in _read(plot):
             names.append(plot.name)
     return names

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,9 @@ from raft_fast.cli import COMMANDS, run_command
 from raft_fast.commands import demo
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
-from raft_fast.recipes import read_recipe, write_recipe
+from raft_fast.recipes import portable_settings, read_recipe, write_recipe
+from raft_fast.settings import resolve
+from raft_fast.training.run_folder import RunFolder
 from tests.launching import RAFT_FAST, ROOT
 
 
@@ -87,6 +90,8 @@ def test_a_bad_recipe_is_one_message(tmp_path, capsys, recipe, message):
     [
         (["--batch-sise", 4], "--batch-size"),
         (["--steps", 0], "greater than 0"),
+        (["--epochs", 1e308], "less than or equal to 1000000"),
+        (["--memory-gb", 1e300], "less than or equal to 1000000"),
         (["--encoding", "x"], "unknown encoding"),
     ],
 )
@@ -156,3 +161,26 @@ def test_the_examples_held_out_badges_are_unseen(tmp_path):
     assert len({row.images for row in training + held_out}) == len(training + held_out)
     assert {row.answer for row in training} == {row.answer for row in held_out} == set(training[0].choices)
     assert all(row.answer in row.positives[0] and row.answer not in "".join(row.negatives) for row in training)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_the_main_flags_first_and_the_others_by_section(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run_command(name, ["--help"])
+    boxes = dict(re.findall(r"([a-z -]+) options [─-]+[╮+]\n(.*?)\n[╰+]", capsys.readouterr().out, re.DOTALL))
+    assert next(iter(boxes)) == " main"
+    main = [f"--{flag.replace('_', '-')}" for flag in COMMANDS[name].main_flags.split() if flag != "runs"]
+    assert re.findall(r"^[│|] (--[a-z-]+)", boxes[" main"], re.MULTILINE) == main
+    assert name != "train" or "--lr " in boxes[" optimizer"]
+
+
+def test_an_unfinished_run_keeps_its_unpaired_unless_another_is_asked_for(tmp_path):
+    command = ["--data", "rows.jsonl", "--output", tmp_path, "--steps", 3]
+    stored = portable_settings(parse(*command, "--unpaired", "drop"))
+    RunFolder(tmp_path).write_unfinished({name: stored[name] for name in ("model", "steps", "lr", "unpaired")}, {})
+    assert parse(*command).unpaired == parse(*command, "--overwrite").unpaired == "drop"
+    assert parse(*command, "--unpaired", "keep").unpaired == "keep"
+    assert parse(*command, "--overwrite", "--lr", 1).unpaired == "keep"
+    assert resolve(TrainConfig, {"data": "rows.jsonl", "output": tmp_path}, recipe={"steps": 3}).unpaired == "drop"
+    (tmp_path / "adapter").mkdir()  # it is finished
+    assert parse(*command, "--overwrite").unpaired == "keep"

@@ -8,7 +8,6 @@ from contextlib import redirect_stdout, suppress
 import raft_kernels
 from raft_fast.cli import run_command
 
-COMMANDS = "prepare", "check", "sample", "train", "eval", "report", "export"
 _ENTRY = re.compile(r"(--\S+?)(?:, (--no-\S+))? (.*)\((?:default: (.*)|required)\)", re.DOTALL)
 
 

@@ -84,7 +84,8 @@ def test_predictions_are_replaced_only_when_asked_and_come_out_the_same(root, ru
     assert contents(root) == before
     run(f"{command} --overwrite")
     for then, now in zip(read_lines(STORED / name), read_lines(root / name), strict=True):
-        assert {field: now[field] for field in then} == pytest.approx(then, rel=1e-4)
+        for field, value in then.items():
+            assert now[field] == (pytest.approx(value, rel=1e-4) if isinstance(value, float) else value), field
 
 
 def test_splits_and_a_report_are_written_again_over_the_stored_ones(root, run):

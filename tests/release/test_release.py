@@ -30,6 +30,7 @@ from tests.release.stored import HERE, WRITTEN_IN, copy_of, read
 FIXTURES = HERE / "v0.1.0"
 # (flag, its default in the releases): its default now. CHANGELOG.md has the step that brings each back.
 CHANGED_DEFAULTS = {("--unpaired", "drop"): "keep", ("--generation-batch-size", "32"): "None"}
+CHANGED_IN_SAMPLE = {("--batch-size", "32"): "None"}
 RUN_COMMANDS = """
 import json, sys
 from raft_fast.cli import run_command
@@ -58,12 +59,13 @@ def run_apart(folder, *commands, package=Path(raft_fast.__file__).parent):
 def test_every_flag_keeps_its_choices_and_its_default(command):
     """The flags of a6300dc include those of 0.1.0."""
     released, now = read(HERE / "a6300dc/flags.json")[command], surface.flags(command)
+    changed = CHANGED_DEFAULTS | (CHANGED_IN_SAMPLE if command == "sample" else {})
     assert released
     for flag, then in released.items():
         assert set(then["choices"]) <= set(now[flag]["choices"]), flag
         assert then["several"] <= now[flag]["several"], flag
         assert then["opposite"] == now[flag]["opposite"], flag
-        assert CHANGED_DEFAULTS.get((flag, then["default"]), then["default"]) in (None, now[flag]["default"]), flag
+        assert changed.get((flag, then["default"]), then["default"]) in (None, now[flag]["default"]), flag
     assert [flag for flag in now.keys() - released.keys() if now[flag]["default"] is None] == []
 
 

@@ -62,7 +62,6 @@ def main():
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=raft_fast.__path__[0], text=True)
     assert commit.startswith("65cfce4"), "PYTHONPATH must name a checkout of the release"
     ROOT.mkdir()
-    write_json("flags.json", {command: surface.flags(command) for command in surface.COMMANDS})
     write_json("kernels.json", surface.kernel_signatures())
 
     tiny.save_model("llama", ROOT / "model", hidden_size=32, num_attention_heads=2, num_key_value_heads=1)

@@ -7,6 +7,7 @@ import pytest
 
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
+from raft_fast.recipes import read_recipe
 from raft_fast.training import loop
 from raft_fast.training.run_folder import RunFolder
 from reference import tiny
@@ -84,3 +85,24 @@ def test_a_folder_that_cannot_be_read_is_named(settings, train_here, tmp_path, m
     monkeypatch.setattr(os, "access", lambda path, mode: not mode & os.R_OK)  # root could read it whatever its mode
     with pytest.raises(UserError, match="the folder cannot be read"):
         train_here(**settings, output=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["adapter/README.md", "checkpoints/step-1/weights.safetensors", "metrics.jsonl", "predictions/step-0.jsonl"]
+)
+def test_overwrite_refuses_a_file_of_the_users_in_the_place_of_ours(finished, tmp_path, name):
+    folder = RunFolder(shutil.copytree(finished, tmp_path / "run"))
+    put(folder.path / name)
+    with pytest.raises(UserError, match=f"{name} has changed since"):
+        folder.check_free(TrainConfig(output=folder.path, overwrite=True))
+
+
+def test_an_edited_config_can_be_run_and_stays_as_the_user_left_it(finished, train_here, tmp_path):
+    recipe = shutil.copytree(finished, tmp_path / "run") / "config.yaml"
+    edited = recipe.read_text().replace(str(finished), str(recipe.parent)).replace("steps: 1\n", "steps: 2  # mine\n")
+    recipe.write_text(edited)
+    settings = dict(read_recipe(recipe)) | {"overwrite": True}
+    with pytest.raises(UserError, match=r"config\.yaml has changed since"):
+        train_here(**settings | {"lr": 0.5})
+    train_here(**settings)
+    assert len(RunFolder(recipe.parent).history()) == 2 and recipe.read_text() == edited

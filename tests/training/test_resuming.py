@@ -242,3 +242,13 @@ def test_a_full_disk_leaves_the_checkpoint_before(settings, unbroken, tmp_path):
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-2", "step-3"]
     finish(settings)
     assert outcome(folder) == unbroken
+
+
+def test_a_model_that_has_moved_resumes_and_one_that_has_changed_is_refused(killed, unbroken, tmp_path):
+    killed |= {"model": shutil.copytree(killed["model"], tmp_path / "moved")}
+    flip_a_bit(weights := killed["model"] / "model.safetensors")
+    status, output = run(killed)
+    assert status == 1 and f"--model {killed['model']} has other content" in output
+    flip_a_bit(weights)
+    assert "after step 4 of 8" in finish(killed)
+    assert outcome(killed["output"]) == unbroken

@@ -1,0 +1,91 @@
+"""A stored result is good for the same content, wherever its files are, and for no other."""
+
+import os
+import shutil
+
+import pytest
+
+from raft_fast import files
+from raft_fast.config import TrainConfig
+from raft_fast.fingerprints import changes, fingerprint, of_model
+from tests.launching import ROOT
+
+STORED = ROOT / "tests/release/v0.1.0"
+
+
+def of(folder):
+    paths = {"adapter": folder / "adapter", "chat_template": folder / "template.jinja"}
+    return fingerprint(TrainConfig(model=str(folder / "model"), matcher=f"{folder}/match.py:same", **paths), {})
+
+
+@pytest.fixture
+def folder(tmp_path):
+    shutil.copytree(STORED / "model", tmp_path / "here/model")
+    shutil.copytree(STORED / "finished/adapter", tmp_path / "here/adapter")
+    for name in ("template.jinja", "match.py"):
+        (tmp_path / "here" / name).write_text("text")
+    return tmp_path / "here"
+
+
+def change_last_byte(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("model/model.safetensors", "--model"),
+        ("model/config.json", "--model"),
+        ("model/tokenizer.json", "--model"),
+        ("model/chat_template.jinja", "--model"),
+        ("adapter/adapter_model.safetensors", "--adapter"),
+        ("adapter/adapter_config.json", "--adapter"),
+        ("template.jinja", "--chat-template"),
+        ("match.py", "--matcher"),
+    ],
+)
+def test_a_changed_file_is_named_by_its_flag(folder, name, flag):
+    stored = of(folder)
+    change_last_byte(folder / name)
+    [line] = changes(stored, of(folder))
+    assert line.startswith(f"{flag} ") and "other content" in line
+
+
+def test_files_may_move_unless_only_their_names_were_stored(folder):
+    stored = of(folder)
+    by_name = {name: value for name, value in stored.items() if not name.endswith("_checksum")}
+    assert changes(by_name, of(folder)) == []
+    moved = folder.rename(folder.with_name("there"))
+    (moved / "model/README.md").write_text("notes")
+    assert changes(stored, of(moved)) == []
+    assert [line.split()[0] for line in changes(by_name, of(moved))] == ["--model", "--chat-template", "--matcher"]
+
+
+def test_a_hub_name_has_the_checksum_of_its_folder_and_its_weights_are_not_read(tmp_path, monkeypatch):
+    snapshot = shutil.copytree(STORED / "model", tmp_path / "models--a--b/snapshots" / ("0" * 40))
+    (tmp_path / "models--a--b/refs").mkdir()
+    (tmp_path / "models--a--b/refs/main").write_text(snapshot.name)
+    blob = tmp_path / "models--a--b/blobs" / files.checksum(snapshot / "model.safetensors")
+    blob.parent.mkdir()
+    blob.touch()
+    (snapshot / "model.safetensors").unlink()
+    (snapshot / "model.safetensors").symlink_to(f"../../blobs/{blob.name}")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert of_model("a/b") == of_model(str(STORED / "model"))
+
+
+def test_each_shard_counts_and_a_large_one_is_read_again_only_once_it_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(files, "_LARGE_FILE", 4)
+    read, checksum = [], files.checksum
+    monkeypatch.setattr(files, "checksum", lambda path: read.append(path.name) or checksum(path))
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "one", "b": "two"}}')
+    for name in ("one", "two"):
+        (tmp_path / name).write_text("weights")
+        os.utime(tmp_path / name, (0, 0))
+    first = of_model(str(tmp_path))
+    assert of_model(str(tmp_path)) == first and sorted(read) == ["one", "two"]
+    change_last_byte(tmp_path / "two")
+    assert of_model(str(tmp_path)) != first and read[2:] == ["two"]
