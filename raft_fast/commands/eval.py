@@ -4,23 +4,26 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import tyro
-
-from raft_fast import recipes
+from raft_fast import fingerprints, recipes
+from raft_fast.batch.example import Example
+from raft_fast.commands.answering import ask_local, ask_server, checked_task
+from raft_fast.data.classes import describe_classes
 from raft_fast.data.reading import TEST, read_examples
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
+from raft_fast.evaluation.journal import Journal, journal_path
 from raft_fast.evaluation.metrics import describe, summarise
-from raft_fast.evaluation.settings import EvalConfig
-from raft_fast.files import check_writable, write_json_lines, write_whole
+from raft_fast.evaluation.replies import generation_seconds, judged_predictions
+from raft_fast.evaluation.settings import EvalConfig, fingerprint_of, stored_settings
+from raft_fast.evaluation.stored import METRICS_NAME
+from raft_fast.evaluation.trained_on import read_trained_on
+from raft_fast.files import check_writable
 from raft_fast.inputs import Inputs, ModelFit
-from raft_fast.judge import load_matcher
+from raft_fast.judge import Matcher, load_matcher
+from raft_fast.outputs import Outputs
 from raft_fast.reporting.classes import describe_by_class
-from raft_fast.reporting.pictures import is_our_picture, png
-from raft_fast.training.ownership import evaluation_settings
-from raft_fast.training.run_folder import fingerprint
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks
@@ -28,39 +31,98 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Config = TypeVar("Config", bound=EvalConfig)
+_OUTPUTS = Outputs("eval")
+_PREDICTIONS_NAME = "predictions.jsonl"
 
 
-def parse(arguments: Sequence[str], program: str) -> EvalConfig:
-    return parse_as_trained(EvalConfig, arguments, program)
-
-
-def parse_as_trained(kind: type[Config], arguments: Sequence[str], program: str) -> Config:
-    """Returns the flags over how the adapter or model was trained, over the defaults."""
-    config = tyro.cli(kind, prog=program, args=arguments)
-    if not (trained := recipes.trained_folder(config)):
-        return config
-    as_trained = kind(data=config.data, output=config.output, **recipes.settings_as_trained(trained))
-    return tyro.cli(kind, prog=program, args=arguments, default=as_trained)
+def _check_free(config: EvalConfig) -> None:
+    check_writable("--output", config.output)
+    predictions = config.output / _PREDICTIONS_NAME
+    metrics = config.output / METRICS_NAME
+    _OUTPUTS.check_replaceable(predictions, metrics, journal_path(predictions), inputs=config.data)
+    if metrics.exists() and not config.overwrite:
+        raise UserError(f"{config.output} already holds an evaluation; choose another --output, or pass --overwrite")
 
 
 def read_eval_inputs(config: EvalConfig) -> Inputs:
-    """No weights are loaded until all the rows are known to be good."""
-    check_writable("--output", config.output)
-    metrics, predictions = config.output / "metrics.json", config.output / "predictions.jsonl"
-    for path in filter(Path.exists, (predictions, metrics)):
-        if any(source.exists() and path.samefile(source) for source in config.data):
-            raise UserError(f"{path} is an input of this command; choose another --output")
-        if not evaluation_settings(metrics):
-            raise UserError(f"raft_fast did not write {path}; move that away, or choose another --output")
-        if not config.overwrite:
-            raise UserError(
-                f"{config.output} already holds an evaluation; choose another --output, or pass --overwrite"
-            )
-    if config.adapter:
-        recipes.check_adapter(config.adapter)
-    matcher, fit = load_matcher(config.matcher), ModelFit(config)
-    return Inputs([], read_examples(config.data, config, TEST, fit), matcher, fit.encoder)
+    """Checks the settings and every row for a local model, and loads no weights."""
+    _check_free(config)
+    task = checked_task(config)
+    matcher = load_matcher(config.matcher)
+    fit = ModelFit(config, task)
+    rows = read_examples(config.data, config, TEST, fit, task)
+    return Inputs([], rows, matcher, fit.encoder)
+
+
+class _Evaluation:
+    """An evaluation in progress. Its fingerprint is taken before the model runs, in case a file changes meanwhile."""
+
+    def __init__(self, config: EvalConfig, rows: Sequence[Example], likelihoods: bool) -> None:
+        _check_free(config)
+        self._config = config
+        self._trained = recipes.trained_folder(config)
+        self._trained_on = read_trained_on(self._trained)
+        self._fingerprint = fingerprint_of(config, rows)
+        # Replies are judged at the end, so another matcher can use them.
+        of_replies = {name: value for name, value in self._fingerprint.items() if not name.startswith("matcher")}
+        self.journal = Journal(_OUTPUTS, config.output / _PREDICTIONS_NAME, of_replies | {"likelihoods": likelihoods})
+
+    def finish(self, rows: Sequence[Example], matcher: Matcher, n_ranks: int) -> dict[str, Any]:
+        """Judges the journal's replies, and writes the result. Returns the content of metrics.json."""
+        config = self._config
+        replies = self.journal.replies(rows)
+        predictions = judged_predictions(rows, replies, matcher)
+        metrics = {"format_version": recipes.FORMAT_VERSION} | summarise(predictions, generation_seconds(replies))
+        metrics["overlap"] = self._trained_on.overlap(rows) if self._trained_on else None
+        metrics["ranks"] = n_ranks
+        metrics["data_checksum"] = fingerprints.of_rows(rows)
+        metrics["fingerprint"] = self._fingerprint
+        metrics["settings"] = stored_settings(config)
+        metrics |= self._training()
+        _log(metrics)
+
+        # metrics.json goes first and comes last, so that it never stands beside another evaluation's predictions.
+        _OUTPUTS.remove(config.output / METRICS_NAME)
+        _OUTPUTS.write_json_lines(config.output / _PREDICTIONS_NAME, predictions)
+        _write_confusion(config.output / "confusion.png", metrics["classes"])
+        _OUTPUTS.write(config.output / METRICS_NAME, f"{json.dumps(metrics, indent=2)}\n".encode())
+        self.journal.remove()
+        logger.info("saved %s and %s in %s", METRICS_NAME, _PREDICTIONS_NAME, config.output)
+        return metrics
+
+    def _training(self) -> dict[str, Any]:
+        """Returns how the model was trained. That is not known of a served one, which may be a teacher."""
+        training: dict[str, Any] = {"training": None, "training_rows": None}
+        if self._trained is None or self._config.base_url is not None:
+            return training
+        recipe = recipes.training_recipe(self._trained)
+        if recipe:
+            training["training"] = recipes.portable_settings(recipe)
+        if self._trained_on:
+            training["training_rows"] = self._trained_on.checksum
+        return training
+
+
+def _log(metrics: dict[str, Any]) -> None:
+    logger.info("%s", describe(metrics))
+    if metrics["overlap"] and metrics["overlap"]["unseen_classes"]:
+        logger.info("the classes that training lacks: %s", describe_classes(metrics["overlap"]["unseen_classes"]))
+    if metrics["classes"]:
+        logger.info("%s", describe_by_class(metrics["classes"]))
+
+
+def _write_confusion(path: Path, classes: dict[str, Any] | None) -> None:
+    """Replaces or removes the plot of an earlier evaluation, and no other file."""
+    if _OUTPUTS.foreign_files(path):
+        if classes:
+            logger.warning("warning: raft_fast did not write %s, so it stays, and there is no confusion plot", path)
+    elif classes:
+        from raft_fast.reporting.plots import confusion, png
+
+        _OUTPUTS.write(path, png(confusion({"": [classes]})))
+        logger.info("saved the confusion plot in %s", path)
+    else:
+        _OUTPUTS.remove(path)
 
 
 def evaluate(
@@ -71,53 +133,28 @@ def evaluate(
     likelihoods: bool = True,
     resident: "ResidentModel | None" = None,
 ) -> dict[str, Any]:
-    """Writes the evaluation, and returns the content of its metrics.json on every rank."""
-    from tqdm import tqdm
-
-    from raft_fast.engine.start import start
-    from raft_fast.evaluation.predictions import Predictor
-
-    engine = start(config, inputs.encoder, inputs.held_out, ranks, kept={}, resident=resident)
-    predict = Predictor(engine, inputs.encoder, inputs.held_out, config, inputs.matcher, config.reasoning, likelihoods)
-    with tqdm(total=len(inputs.held_out), desc="evaluating", unit="row", disable=not show_progress) as progress:
-        predictions, seconds = predict(progress.update)
-    metrics = summarise(predictions, seconds)
-    logger.info("%s", describe(metrics))
-    if metrics["classes"]:
-        logger.info("%s", describe_by_class(metrics["classes"]))
-
-    def write() -> dict[str, Any]:
-        recipe = recipes.training_recipe(trained) if (trained := recipes.trained_folder(config)) else None
-        record = {"format_version": recipes.FORMAT_VERSION, **metrics, "ranks": ranks.count}
-        record["data_checksum"] = fingerprint(inputs.held_out)
-        record["settings"] = recipes.portable_settings(config)
-        record["training"] = recipes.portable_settings(recipe) if recipe else None
-        write_json_lines(config.output / "predictions.jsonl", predictions)
-        write_whole(config.output / "metrics.json", f"{json.dumps(record, indent=2)}\n".encode())
-        logger.info("saved metrics.json and predictions.jsonl in %s", config.output)
-        _write_confusion(config.output / "confusion.png", metrics["classes"])
-        return record
-
-    return ranks.on_first(write)
+    """Evaluates a local model, or resumes. Returns the content of metrics.json on every rank."""
+    rows = inputs.held_out
+    evaluation = ranks.on_first(lambda: _Evaluation(config, rows, likelihoods))
+    ask_local(config, inputs, ranks, evaluation.journal, show_progress, likelihoods, resident)
+    return ranks.on_first(lambda: evaluation.finish(rows, inputs.matcher, ranks.count))
 
 
-def _write_confusion(path: Path, classes: dict[str, Any] | None) -> None:
-    """Replaces or removes the plot of an earlier evaluation, and no other file."""
-    if path.exists() and not is_our_picture(path):
-        if classes:
-            logger.warning("warning: raft_fast did not write %s, so it stays, and there is no confusion plot", path)
-    elif classes:
-        from raft_fast.reporting.plots import confusion
-
-        write_whole(path, png(confusion({"": [classes]})))
-        logger.info("saved the confusion plot in %s", path)
-    else:
-        path.unlink(missing_ok=True)
+def _evaluate_served(config: EvalConfig) -> dict[str, Any]:
+    _check_free(config)
+    task = checked_task(config)
+    matcher = load_matcher(config.matcher)
+    rows = read_examples(config.data, config, TEST, task=task)
+    evaluation = _Evaluation(config, rows, likelihoods=False)
+    ask_server(config, task, rows, evaluation.journal)
+    return evaluation.finish(rows, matcher, n_ranks=1)
 
 
 def run(config: EvalConfig) -> dict[str, Any]:
     """Evaluates, and returns the content of metrics.json."""
-    inputs = read_eval_inputs(config)
+    if config.base_url is not None:
+        return _evaluate_served(config)
+    inputs = read_eval_inputs(config)  # before torch is imported, so that an error in the data does not wait for it
     from raft_fast.engine.ranks import join_ranks
 
     with join_ranks() as ranks:

@@ -1,14 +1,25 @@
 """`raft-fast export`: merges an adapter into a model that plain transformers loads."""
 
 import logging
+import shutil
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from raft_fast.batch.task import Task
 from raft_fast.config import ModelConfig, Settings
-from raft_fast.data.formats import read_text
+from raft_fast.data.trained import task_in
 from raft_fast.errors import UserError
-from raft_fast.files import appearing_whole, check_writable
-from raft_fast.recipes import check_adapter, settings_as_trained
+from raft_fast.evaluation.stored import evaluations_of, read_evaluation
+from raft_fast.evaluation.trained_on import TRAINED_ON_NAME
+from raft_fast.files import check_writable
+from raft_fast.inputs import ModelFit
+from raft_fast.outputs import MANIFEST_NAME, Outputs
+from raft_fast.recipes import RECIPE_NAME, check_adapter, settings_as_trained
+from raft_fast.serving.card import CARD_NAME, card_text
+from raft_fast.serving.servers import serving_commands
+
+if TYPE_CHECKING:
+    from raft_fast.batch.tokenize import SequenceEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +39,16 @@ class ExportConfig(Settings):
     """Of the saved weights. The smaller ones round off part of what the adapter changed; the log says how much."""
     trust_remote_code: bool = False
     """Run the code that comes with the model."""
+    evaluations: tuple[Path, ...] = ()
+    """Folders from `eval` to show in the model card. By default, the adapter's in its run's folder, or beside that."""
 
 
 def _rounding_error(adapted: Any, dtype: Any) -> float:
     """Returns what saving in `dtype` adds to the adapter's change to the weights, relative to that change."""
     from peft.tuners.lora import Linear
 
-    error = change = 0.0
+    error = 0.0
+    change = 0.0
     for layer in adapted.modules():
         if isinstance(layer, Linear):
             delta = layer.get_delta_weight("default")
@@ -48,54 +62,73 @@ def _untie_if_adapted(model: Any) -> None:
     """An adapter may change the head and not the embeddings, or the reverse. They can then share no weight."""
     import torch
 
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embeddings = model.get_input_embeddings()
     if not (isinstance(head, torch.nn.Linear) and isinstance(embeddings, torch.nn.Embedding)):
         head = getattr(head, "base_layer", None) or getattr(head, "original_module", head)
         head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
-def export(config: ExportConfig) -> None:
-    check_writable("--output", config.output)
-    if config.output.exists() and any(config.output.iterdir()):
-        raise UserError(f"{config.output} is not empty; choose another --output")
-    check_adapter(config.adapter)
-    settings: dict[str, Any] = settings_as_trained(config.adapter) | ({"model": config.model} if config.model else {})
-    if "model" not in settings:
+def _encoder_as_trained(config: ExportConfig) -> "SequenceEncoder":
+    """Returns the encoder of the adapter's task, on the unquantised base model. Loads no weights."""
+    as_trained = settings_as_trained(config.adapter)
+    base_model = config.model or as_trained.get("model")
+    if not base_model:
         raise UserError(f"{config.adapter} does not name its base model; pass --model")
-
-    import torch
-
-    from raft_fast.batch.tokenize import ChatFormat
-    from raft_fast.families import load_family
-    from raft_fast.model.generate import plain_generation_config
-    from raft_fast.model.load import adapt, load_stock_model
-
-    max_image_tokens = settings.get("max_image_tokens", ModelConfig().max_image_tokens)
-    family = load_family(settings["model"], max_image_tokens, config.trust_remote_code, config.adapter)
-    family.refuse_if_quantised("export")
-    if settings.get("quantize", "none") != "none":
+    if as_trained.get("quantize", "none") != "none":
         logger.info(
             "the adapter was trained on %s weights, and is merged into the original ones, so its answers may differ a "
             "little; `raft-fast eval --quantize none` measures them",
-            settings["quantize"],
+            as_trained["quantize"],
         )
-    if config.chat_template:
-        family.use_chat_template(read_text(config.chat_template))
-    chat = ChatFormat(family.tokenizer, family.processor, needs_template=not family.why_not_packed)
+    task = task_in(config.adapter) or Task.of(ModelConfig())
+    settings = config.model_dump(include={"adapter", "chat_template", "trust_remote_code"})
+    settings |= task.model_dump(include={"instruction", "instruction_position", "max_image_tokens"})
+    encoder = ModelFit(ModelConfig(model=base_model, **settings), task).encoder
+    encoder.family.refuse_if_quantised("export")
+    return encoder
+
+
+def _merged_model(config: ExportConfig, encoder: "SequenceEncoder") -> Any:
+    """Merges in float32, and then rounds to the precision that was asked for."""
+    import torch
+
+    from raft_fast.model.generate import plain_generation_config
+    from raft_fast.model.load import adapt, load_stock_model
+
     dtype = getattr(torch, config.precision)
-    adapted = adapt(load_stock_model(family, torch.float32), config.adapter)
+    adapted = adapt(load_stock_model(encoder.family, torch.float32), config.adapter)
     if dtype != torch.float32:
         error = _rounding_error(adapted, dtype)
         logger.info("rounding to %s errs by %.0f%% of the adapter's change", dtype, 100 * error)
     _untie_if_adapted(adapted.get_base_model())
-    merged = adapted.merge_and_unload().to(dtype)
-    merged.generation_config = plain_generation_config(merged, chat.stop_token)  # so that it answers as in `eval`
-    processor = family.processor or family.tokenizer
-    processor.chat_template = chat.template
-    with appearing_whole(config.output.resolve()) as partial:
+    try:
+        merged = adapted.merge_and_unload(safe_merge=True).to(dtype)
+    except (RuntimeError, ValueError) as error:  # peft's refusal of a kind of adapter, or of weights that are NaN
+        raise UserError(f"{config.adapter} cannot be merged: {' '.join(str(error).split())}") from None
+    merged.generation_config = plain_generation_config(merged, encoder.stop_token)  # so that it answers as in `eval`
+    return merged
+
+
+def export(config: ExportConfig) -> None:
+    check_writable("--output", config.output)
+    if any(path.name != MANIFEST_NAME for path in config.output.glob("*")):
+        raise UserError(f"{config.output} is not empty; choose another --output")
+    check_adapter(config.adapter)
+    evaluations = [read_evaluation(folder, config.adapter) for folder in config.evaluations]
+    encoder = _encoder_as_trained(config)
+    merged = _merged_model(config, encoder)
+
+    output = config.output.resolve()
+    with Outputs("export").replacing_folder(output) as partial:
         merged.save_pretrained(partial)
-        processor.save_pretrained(partial)
-    logger.info("saved the merged model in %s", config.output)
-    if dtype == torch.float32:
-        logger.info("vLLM and SGLang round float32 weights unless given --dtype float32; or serve the adapter unmerged")
+        encoder.save(partial)
+        for name in (RECIPE_NAME, TRAINED_ON_NAME):
+            if (config.adapter / name).is_file():
+                shutil.copyfile(config.adapter / name, partial / name)
+        card = card_text(partial, evaluations or evaluations_of(config.adapter), output.name, encoder.family.name)
+        (partial / CARD_NAME).write_bytes(card.encode())
+    logger.info("saved the merged model in %s. To serve it:", config.output)
+    logger.info("  %s", "\n  ".join(serving_commands(config.output)))
+    logger.info("%s has its prompt, and the commands for other servers", config.output / CARD_NAME)

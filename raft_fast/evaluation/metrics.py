@@ -32,7 +32,8 @@ def _interval(values: Sequence[float]) -> list[float] | None:
     """Returns [low, high]: Wilson's interval for a rate, and the normal approximation for a mean."""
     from scipy.stats import binomtest  # here, since it takes a second to import
 
-    count, mean = len(values), statistics.fmean(values)
+    count = len(values)
+    mean = statistics.fmean(values)
     if isinstance(values[0], bool):
         return list(map(float, binomtest(int(sum(values)), count).proportion_ci(method="wilson")))
     if count == 1 or not math.isfinite(mean):
@@ -47,44 +48,65 @@ def _by_class(predictions: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None
     for row in predictions:
         if "class" in row:
             rows[row["class"]].append(row)
-    return {
-        name: {
-            "rows": len(own),
-            "accuracy": statistics.fmean(row["correct"] for row in own),
-            "taken_for": dict(
-                Counter(row["predicted_class"] for row in own if row["predicted_class"] not in (name, None))
-            ),
-        }
-        for name, own in sorted(rows.items())
-    } or None
+    classes = {}
+    for name, own in sorted(rows.items()):
+        mistakes = Counter(row["predicted_class"] for row in own if row["predicted_class"] not in (name, None))
+        accuracy = statistics.fmean(row["correct"] for row in own)
+        classes[name] = {"rows": len(own), "accuracy": accuracy, "taken_for": dict(mistakes)}
+    return classes or None
 
 
 def summarise(predictions: Sequence[Mapping[str, Any]], generation_seconds: float | None) -> dict[str, Any]:
     """Returns each metric with its interval and its count of rows. A metric that no row counts for is None."""
-    values = {name: [value(row) for row in predictions if field in row] for name, (field, value) in _METRICS.items()}
+    means: dict[str, float | None] = dict.fromkeys(_METRICS)
+    intervals = {}
+    counts = {}
+    for name, (field, value_of) in _METRICS.items():
+        values = [value_of(row) for row in predictions if field in row]
+        counts[name] = len(values)
+        if values:
+            means[name] = statistics.fmean(values)
+            intervals[name] = _interval(values)
     return {
         "rows": len(predictions),
-        **{name: statistics.fmean(each) if each else None for name, each in values.items()},
+        **means,
         "generation_seconds": generation_seconds,
         "classes": _by_class(predictions),
-        "intervals": {name: _interval(each) for name, each in values.items() if each},
-        "counts": {name: len(each) for name, each in values.items()},
+        "intervals": intervals,
+        "counts": counts,
     }
 
 
-def describe(metrics: Mapping[str, Any]) -> str:
-    def rate(name: str) -> str:
-        low, high = metrics["intervals"][name]
-        return f"{metrics[name]:.1%} of {metrics['counts'][name]} ({low:.0%} to {high:.0%})"
+def _rate(metrics: Mapping[str, Any], name: str) -> str:
+    low, high = metrics["intervals"][name]
+    return f"{metrics[name]:.1%} of {metrics['counts'][name]} ({low:.0%} to {high:.0%})"
 
-    parts = [] if metrics["sft_loss"] is None else [f"answer loss {metrics['sft_loss']:.3f}"]
+
+def _overlap_parts(overlap: Mapping[str, Any] | None) -> list[str]:
+    parts = []
+    if overlap and overlap["training_rows"]:
+        parts.append(f"{overlap['training_rows']} of them training rows")
+    if overlap and overlap["unseen_class_rows"]:
+        parts.append(f"{overlap['unseen_class_rows']} of them in classes that training lacks")
+    return parts
+
+
+def describe(metrics: Mapping[str, Any]) -> str:
+    """Returns the main metrics in one line, which holds no text of any row."""
+    parts = []
     if metrics["accuracy"] is not None:
-        parts.insert(0, f"accuracy {rate('accuracy')}")
+        parts.append(f"accuracy {_rate(metrics, 'accuracy')}")
+    elif _overlap_parts(metrics.get("overlap")):
+        parts.append(f"{metrics['rows']} rows")
+    parts += _overlap_parts(metrics.get("overlap"))
+    if metrics["sft_loss"] is not None:
+        parts.append(f"answer loss {metrics['sft_loss']:.3f}")
+    if metrics["output_tokens"] is not None:
         parts.append(f"{metrics['output_tokens']:.1f} output tokens")
     if metrics["unreadable"]:
         parts.append(f"{metrics['unreadable']:.0%} unreadable")
     if metrics["cut_off"]:
         parts.append(f"{metrics['cut_off']:.0%} cut off by --max-new-tokens")
     if metrics["rda"] is not None:
-        parts.append(f"RDA {rate('rda')}; the shorter trace is right in {metrics['shorter_is_right']:.0%}")
+        parts.append(f"RDA {_rate(metrics, 'rda')}; the shorter trace is right in {metrics['shorter_is_right']:.0%}")
     return ", ".join(parts)

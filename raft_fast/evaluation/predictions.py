@@ -1,4 +1,4 @@
-"""What a model makes of each row: a generated answer, and the likelihood of answers and traces."""
+"""Runs a local model on rows: a generated reply to each, and the likelihood of its answers and traces."""
 
 import random
 import time
@@ -8,72 +8,42 @@ from typing import Any
 
 from raft_fast.batch.example import MOST_CHOICES, Example
 from raft_fast.batch.sampling import draw_traces
-from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
 from raft_fast.config import GenerationConfig
-from raft_fast.data.classes import choice_named, class_labels, class_named, label_of
 from raft_fast.engine.engine import Engine
-from raft_fast.judge import Judgement, Matcher, judge, normalise, split_answer
+from raft_fast.evaluation.replies import (
+    REASONING_TOKENS,
+    OnReplies,
+    Prediction,
+    RowReply,
+    answer_limit,
+    generation_seconds,
+    judged_predictions,
+)
+from raft_fast.judge import Matcher, normalise, split_answer
 
-Prediction = dict[str, Any]
-
-_REASONING_TOKENS, _SPARE_ANSWER_TOKENS, _OPEN_ANSWER_TOKENS = 1024, 32, 256
 _PAIR_SEED = 0  # not the run's seed, so that every model is judged on the same pairs
 
 
 def alternatives(row: Example, all_answers: Sequence[str]) -> list[str]:
     """Returns the other choices; else the wrong traces' answers; else other rows' answers. At most 25."""
     if row.choices:
-        return list(row.wrong_answers() or ())
-    rng = random.Random(row.id)
-    stated = [answer for trace in row.negatives if (answer := split_answer(trace)[1])]
-    for pool in (stated, rng.sample(all_answers, min(len(all_answers), MOST_CHOICES))):
+        wrong = row.wrong_answers()
+        return list(row.choices if wrong is None else wrong)  # None for a class that the task lacks
+    stated = list(filter(None, (split_answer(trace)[1] for trace in row.negatives)))
+    drawn = random.Random(row.id).sample(all_answers, min(len(all_answers), MOST_CHOICES))
+    for pool in (stated, drawn):
         distinct = {normalise(answer): answer for answer in pool}
-        distinct.pop(normalise(row.answer), None)
+        for accepted in row.accepted_answers:
+            distinct.pop(normalise(accepted), None)
         if distinct:
             return list(distinct.values())[: MOST_CHOICES - 1]
     return []
 
 
-def stated_answer(reply: str, row: Example) -> str | None:
-    """Returns the choice that a reply names; for a row without choices, its final answer, or else all of it."""
-    if not row.choices:
-        return split_answer(reply)[1] or reply.strip() or None
-    answer = judge(reply, replace(row, answer=row.choices[0])).answer  # any label makes the judge read a choice
-    return choice_named(answer, row.choices) if answer else None
-
-
-def answer_rows(
-    engine: Engine,
-    encoder: SequenceEncoder,
-    rows: Sequence[Example],
-    config: GenerationConfig,
-    reasoning: bool,
-    on_progress: Callable[[int], object] | None = None,
-) -> list[Prediction]:
-    """Returns, on every rank, a generated answer to each row. The rows' own answers are not read."""
-    limit = _REASONING_TOKENS if reasoning else _OPEN_ANSWER_TOKENS
-    if not reasoning and all(row.choices for row in rows):
-        limit = max(map(encoder.length_of, {choice for row in rows for choice in row.choices})) + _SPARE_ANSWER_TOKENS
-    decoding, size = encoder.decoding(config.max_new_tokens or limit), config.generation_batch_size
-
-    def answer(rows: Sequence[Example]) -> list[Prediction]:
-        replies = engine.generate([encoder.prompt(row, is_trace=reasoning) for row in rows], decoding, size)
-        return [
-            {
-                "id": row.id,
-                "source": row.source,
-                "prediction": stated_answer(reply.text, row),
-                "output": reply.text,
-                "output_tokens": reply.n_tokens,
-                "cut_off": not reply.is_finished,
-            }
-            for row, reply in zip(rows, replies, strict=True)
-        ]
-
-    return engine.ranks.map(answer, rows, engine.rows_at_once(size), on_progress)
-
-
 class Predictor:
+    """The one way from rows to a local model's replies, for `eval`, `predict` and validation. All ranks call it."""
+
     def __init__(
         self,
         engine: Engine,
@@ -84,75 +54,80 @@ class Predictor:
         reasoning: bool,
         likelihoods: bool = True,
     ) -> None:
-        self.engine, self._encoder, self._rows, self._config = engine, encoder, rows, config
-        self._matcher, self._reasoning, self._likelihoods = matcher, reasoning, likelihoods
-        self._classes = {normalise(name): name for name in sorted(set(class_labels(rows) or ()))}
+        self.engine = engine
+        self._encoder = encoder
+        self._rows = rows
+        self._config = config
+        self._matcher = matcher
+        self._reasoning = reasoning
+        self._likelihoods = likelihoods
         self._all_answers = sorted({row.answer for row in rows})
-        limit = config.max_new_tokens or (
-            _REASONING_TOKENS if reasoning else max(map(encoder.length_of, self._all_answers)) + _SPARE_ANSWER_TOKENS
-        )
-        self._decoding = encoder.decoding(limit)
+        limit = config.max_new_tokens
+        if limit is None and (reasoning or encoder.chat.may_think):
+            limit = REASONING_TOKENS
+        self._decoding = encoder.decoding(limit or answer_limit(rows, encoder.length_of), is_trace=reasoning)
 
     def __call__(self, on_progress: Callable[[int], object] | None = None) -> tuple[list[Prediction], float | None]:
-        """Returns every row's prediction on every rank, and the seconds that the slowest rank spent generating."""
-        seconds = 0.0
+        """Returns every row's judged prediction, and the seconds that were spent generating."""
+        replies: list[RowReply] = []
 
-        def predict(rows: Sequence[Example]) -> list[Prediction]:
-            nonlocal seconds
-            # Generation goes first, so that its time includes the vision tower as it would in service.
-            started = time.perf_counter()
-            generated = self._generate(rows) if self._config.generate else [{} for _ in rows]
-            seconds += time.perf_counter() - started
-            parts = zip(rows, generated, self._score(rows) if self._likelihoods else [{} for _ in rows], strict=True)
-            return [{"id": row.id, "answer": row.answer} | reply | scores for row, reply, scores in parts]
+        def keep(rows: Sequence[Example], new_replies: Sequence[RowReply]) -> None:
+            replies.extend(new_replies)
+            if on_progress:
+                on_progress(len(rows))
 
-        ranks, size = self.engine.ranks, self.engine.rows_at_once(self._config.generation_batch_size)
-        predictions = ranks.map(predict, self._rows, size, on_progress)
-        return predictions, float(ranks.max([seconds])) if self._config.generate else None
+        self.ask(self._rows, keep)
+        return judged_predictions(self._rows, replies, self._matcher), generation_seconds(replies)
 
-    def _generate(self, rows: Sequence[Example]) -> list[Prediction]:
+    def ask(self, rows: Sequence[Example], on_replies: OnReplies) -> None:
+        """Runs these of its rows in order. After each chunk, every rank calls `on_replies` with all of that chunk."""
+        ranks = self.engine.ranks
+        rows_a_rank = self.engine.rows_at_once(self._config.generation_batch_size)
+        size = rows_a_rank * ranks.count
+        for start in range(0, len(rows), size):
+            chunk = rows[start : start + size]
+            replies = [RowReply()] * len(chunk)
+            # Generation goes first, so that its time includes the vision encoder, as it would in service.
+            if self._config.generate:
+                started = time.perf_counter()
+                replies = ranks.map(self._generate, chunk, rows_a_rank)
+                seconds = float(ranks.max([time.perf_counter() - started]))
+                replies = [replace(reply, seconds=seconds / len(chunk)) for reply in replies]
+            if self._likelihoods:
+                scores = ranks.map(self._score, chunk, rows_a_rank)
+                replies = [replace(reply, scores=own) for reply, own in zip(replies, scores, strict=True)]
+            on_replies(chunk, replies)
+
+    def _generate(self, rows: Sequence[Example]) -> list[RowReply]:
         prompts = [self._encoder.prompt(row, is_trace=self._reasoning) for row in rows]
-        predictions = []
-        replies = self.engine.generate(prompts, self._decoding, self._config.generation_batch_size)
-        for row, reply in zip(rows, replies, strict=True):
-            judgement = judge(reply.text, row, self._matcher)
-            predictions.append(
-                {
-                    "output": reply.text,
-                    "prediction": judgement.answer or reply.text,
-                    "correct": judgement.verdict == "right",
-                    "unreadable": judgement.verdict == "unreadable",
-                    "output_tokens": reply.n_tokens,
-                    "cut_off": not reply.is_finished,
-                }
-                | self._class_fields(row, judgement, reply.text)
-            )
-        return predictions
+        generated = self.engine.generate(prompts, self._decoding, self._config.generation_batch_size)
+        return [RowReply(reply.text, reply.n_tokens, is_cut_off=not reply.is_finished) for reply in generated]
 
-    def _class_fields(self, row: Example, judgement: Judgement, reply: str) -> Prediction:
-        """The predicted class is the row's own if and only if the answer counts as right, and None if it names none."""
-        if not self._classes:
-            return {}
-        label = label_of(row)
-        if judgement.verdict == "right":
-            return {"class": label, "predicted_class": label}
-        named = class_named(judgement.answer or reply, row, self._classes)
-        return {"class": label, "predicted_class": None if named == label else named}
+    def _rivals(self, row: Example) -> dict[str, TokenSequence]:
+        """Returns {alternative: its sequence}, for those that fit the context. Another row's answer may not."""
+        answers = alternatives(row, self._all_answers)
+        rivals = {}
+        for answer, sequence in zip(answers, self._encoder.answers(row, answers), strict=True):
+            if len(sequence.tokens) <= self._encoder.family.context_length:
+                rivals[answer] = sequence
+        return rivals
 
-    def _score(self, rows: Sequence[Example]) -> list[Prediction]:
-        others = [alternatives(row, self._all_answers) for row in rows]
-        groups = [
-            self._encoder.drawn(draw_traces(row, _PAIR_SEED)) + self._encoder.answers(row, wrong)
-            for row, wrong in zip(rows, others, strict=True)
-        ]
-        predictions = []
-        for row, wrong, group, sums in zip(rows, others, groups, self.engine.score(groups), strict=True):
-            prediction: Prediction = {}
-            for name, sequence, value in zip(("answer", "positive", "negative"), group, sums, strict=False):
-                if name == "answer" or row.has_pair:
-                    prediction |= {f"{name}_logprob": value, f"{name}_tokens": len(sequence.reply)}
-            if wrong:
-                value, answer = max(zip(sums[3:], wrong, strict=True))
-                prediction |= {"best_alternative": answer, "best_alternative_logprob": value}
-            predictions.append(prediction)
-        return predictions
+    def _score(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
+        """Returns, for each row, the log-probabilities of its answer, of a pair of traces, and of its best rival."""
+        all_rivals = [self._rivals(row) for row in rows]
+        groups = []  # each is the answer, the right trace, the wrong trace, and then the rivals
+        for row, rivals in zip(rows, all_rivals, strict=True):
+            groups.append([*self._encoder.drawn(draw_traces(row, _PAIR_SEED)), *rivals.values()])
+        all_scores = []
+        for row, rivals, group, logprobs in zip(rows, all_rivals, groups, self.engine.score(groups), strict=True):
+            scores: dict[str, Any] = {}
+            names = ["answer", "positive", "negative"] if row.has_pair else ["answer"]
+            for index, name in enumerate(names):
+                scores[f"{name}_logprob"] = logprobs[index]
+                scores[f"{name}_tokens"] = len(group[index].reply)
+            if rivals:
+                best_logprob, best_answer = max(zip(logprobs[3:], rivals, strict=True))
+                scores["best_alternative"] = best_answer
+                scores["best_alternative_logprob"] = best_logprob
+            all_scores.append(scores)
+        return all_scores

@@ -1,22 +1,90 @@
-"""The settings of `eval`."""
+"""The settings of `eval`, and what is stored of them with a result."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from raft_fast.config import DataConfig, DataPaths, GenerationConfig, InferenceConfig
+from raft_fast import fingerprints
+from raft_fast.batch.example import Example
+from raft_fast.config import DataConfig, DataPaths, Execution, GenerationConfig, InferenceConfig
+from raft_fast.errors import UserError
+from raft_fast.evaluation.trained_on import digest
+from raft_fast.files import cached_checksum
+from raft_fast.recipes import portable_settings
+from raft_fast.teacher.connection import public_address
+from raft_fast.teacher.prompts import ConnectionSettings
+
+_LOCAL_ONLY = (
+    *Execution.model_fields,
+    *("chat_template", "sharing", "precision", "quantize", "shard", "generation_batch_size", "generate"),
+)
+# The rows count by their content, so the way of reading them does not.
+_WITHOUT_EFFECT = {
+    *Execution.model_fields,
+    *DataConfig.model_fields,
+    *ConnectionSettings.model_fields,
+    *("data", "choices", "output", "overwrite", "sharing", "shard", "generation_batch_size"),
+}
 
 
-class EvalConfig(InferenceConfig, GenerationConfig, DataConfig):
-    """Evaluate a model, alone or with an adapter.
+class EvalConfig(ConnectionSettings, InferenceConfig, GenerationConfig, DataConfig):
+    """Evaluate a model: alone, with an adapter, or behind a server.
 
-    An adapter brings its model. It, or a fully tuned model, brings the instruction, the image size, --quantize and
-    --reasoning.
+    An adapter brings its model and --quantize. It, an export or a fully tuned model brings its task and --reasoning.
+    With --base-url, --model is the model's name on the server, and --adapter gives only the task.
     """
 
     data: DataPaths
     """The rows: files, folders of image classes or Hub names."""
     output: Path
-    """The folder for metrics.json and predictions.jsonl."""
+    """The folder for metrics.json and predictions.jsonl. After a kill, the same command resumes."""
     overwrite: bool = False
     """Replace an evaluation that is already in that folder."""
     reasoning: bool = False
     """Ask with the instruction, and take the answer from the end of the reasoning."""
+
+
+def _refuse_if_set(config: EvalConfig, names: Sequence[str], problem: str) -> None:
+    for name in names:
+        default = EvalConfig.model_fields[name].default
+        if getattr(config, name) != default:
+            flag = "--no-" if default is True else "--"
+            raise UserError(f"{flag}{name.replace('_', '-')} {problem}")
+
+
+def check_source(config: EvalConfig) -> None:
+    """Refuses a server's flags for a local model, and the reverse."""
+    if config.base_url is None:
+        _refuse_if_set(config, list(ConnectionSettings.model_fields), "needs --base-url")
+        return
+    _refuse_if_set(config, _LOCAL_ONLY, "is for a model that runs here; it does not apply to --base-url")
+    if "model" not in config.model_fields_set:
+        raise UserError("--base-url needs --model, the model's name on the server")
+    if config.adapter and not config.adapter.is_dir():
+        raise UserError(f"--adapter {config.adapter}: there is no such folder")
+
+
+def stored_settings(config: EvalConfig) -> dict[str, Any]:
+    """Returns the settings for metrics.json. Of the connection only the address is kept: the rest may hold a key."""
+    settings = portable_settings(config)
+    for name in ConnectionSettings.model_fields:
+        del settings[name]
+    if config.base_url is not None:
+        settings["base_url"] = public_address(config.base_url)
+        settings["model"] = config.model
+    return settings
+
+
+def fingerprint_of(config: EvalConfig, rows: Sequence[Example] | None = None) -> fingerprints.Fingerprint:
+    """Returns all that decides the replies and their verdicts. It covers `rows` only if they are given."""
+    data = {} if rows is None else {"data": rows}
+    if config.base_url is None:
+        return fingerprints.fingerprint(config, data, _WITHOUT_EFFECT)
+    # A server's weights cannot be seen. The adapter's stand in for them, where there is one.
+    found = fingerprints.fingerprint(config, data, {*_WITHOUT_EFFECT, *_LOCAL_ONLY, "model", "adapter"})
+    found["model"] = config.model
+    found["base_url"] = public_address(config.base_url)
+    found["extra_body"] = digest(config.extra_body)
+    if config.adapter and (config.adapter / "adapter_model.safetensors").is_file():
+        found["adapter_checksum"] = cached_checksum(config.adapter / "adapter_model.safetensors")[:16]
+    return found

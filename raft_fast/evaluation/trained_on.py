@@ -41,6 +41,11 @@ class TrainedOn(BaseModel):
     classes: list[str] | None  # None if the answers are not classes
     validation: dict[str, Any] | None = None  # the metrics of these very weights
 
+    @property
+    def checksum(self) -> str:
+        """Returns a text that is the same for the same training prompts, in any order and whatever their traces."""
+        return f"{self.rows} rows with checksum {digest(self.prompts)}"
+
     def overlap(self, rows: Sequence[Example]) -> dict[str, Any]:
         """Returns how many of these rows were trained on, and which of their classes were not."""
         prompts = set(self.prompts)

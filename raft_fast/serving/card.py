@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from raft_fast import recipes
+from raft_fast.batch.chat import template_kwargs
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import TASK_NAME, Task
 from raft_fast.config import ObjectiveConfig, OptimizerConfig, TrainConfig, TuningConfig
@@ -77,8 +78,9 @@ def _introduction(saved: SavedModel, base_model: str | None, trained_on: Trained
         base += " (a local folder)"
     text = f"{kind} {base}."
     if saved.recipe:
-        rows = f" on {trained_on.rows:,} rows" if trained_on else ""
-        text += f" It was trained with raft_fast{rows}, with the objective {_code(saved.recipe.objective)}."
+        text += f" It was trained with raft_fast, with the objective {_code(saved.recipe.objective)}."
+    if trained_on:
+        text += f" Training rows: {trained_on.rows:,}."
     if not saved.lora:
         text += f" Its weights are {saved.dtype}."
     return [f"# {_code(name)}", text]
@@ -92,10 +94,10 @@ def _example_text(task: Task, has_image: bool, reasoning: bool) -> str:
         question = task.question
     else:
         question = f"YOUR TEXT\n\n{task.question}"
-    return Example("", question, "", task.choices).question_with_choices
+    return task.user_text(Example("", question, "", task.choices), is_trace=reasoning)
 
 
-def _request(task: Task, text: str, has_image: bool, model: str) -> str:
+def _request(task: Task, text: str, has_image: bool, reasoning: bool, model: str) -> str:
     """Returns a Python program that asks a server."""
     lines = ["from openai import OpenAI", ""]
     content = "text"
@@ -110,7 +112,12 @@ def _request(task: Task, text: str, has_image: bool, model: str) -> str:
     lines.append(f'    {{"role": "user", "content": {content}}},')
     lines.append("]")
     lines.append(f'client = OpenAI(base_url="{BASE_URL}", api_key="none")')
-    lines.append(f"reply = client.chat.completions.create(model={model!r}, messages=messages, temperature=0)")
+    arguments = f"model={model!r}, messages=messages, temperature=0"
+    switches = template_kwargs(task, reasoning)
+    if switches:  # llama.cpp turns thinking on unless it is told otherwise
+        lines.append(f'extra_body = {{"chat_template_kwargs": {switches!r}}}')
+        arguments += ", extra_body=extra_body"
+    lines.append(f"reply = client.chat.completions.create({arguments})")
     lines.append("print(reply.choices[0].message.content)")
     return "\n".join(lines)
 
@@ -123,6 +130,10 @@ def _task_section(saved: SavedModel, task: Task, has_image: bool, model: str) ->
         parts += ["The system prompt:", _block(task.system, "text")]
     parts.append("The user's turn is the image, and then:" if has_image else "The user's turn:")
     parts.append(_block(text, "text"))
+    if task.rows == "mixed":
+        parts.append("Other training rows had a question of their own, and were asked that without these choices.")
+    if task.rows == "unknown":
+        parts.append("No one question and list of choices is known for all its training rows.")
     if not task.choices:
         parts.append("Any choices follow the question, each on a line of its own: `A. first`, `B. second`.")
     parts.append("It reasons, and then answers." if reasoning else "It replies with the answer alone.")
@@ -134,7 +145,7 @@ def _task_section(saved: SavedModel, task: Task, has_image: bool, model: str) ->
     elif saved.image_processor:
         parts.append(f"The processor in this folder scales an image to at most {task.max_image_tokens} tokens.")
     parts.append("An example request to one of the servers below:")
-    parts.append(_block(_request(task, text, has_image, model), "python"))
+    parts.append(_block(_request(task, text, has_image, reasoning, model), "python"))
     return parts
 
 
@@ -204,7 +215,7 @@ def card_text(
     """
     saved = SavedModel.read(folder)
     trained_on = read_trained_on(folder)
-    task = Task.model_validate_json((folder / TASK_NAME).read_bytes())
+    task = Task.load(folder) or Task()
     name = name or ("adapter" if saved.lora else "model")
     served = "merged" if saved.lora else name
     base_model = base_model or saved.base_model

@@ -3,13 +3,11 @@ import shutil
 
 import pytest
 
-from raft_fast.batch.example import Example
 from raft_fast.cli import parse
-from raft_fast.commands.predict import predict_rows, read_questions
+from raft_fast.commands.predict import predict, read_questions
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
 from raft_fast.errors import UserError
-from raft_fast.evaluation.predictions import stated_answer
 from raft_fast.recipes import write_recipe
 from reference import tiny
 from tests.launching import flags, read_lines
@@ -17,7 +15,7 @@ from tests.launching import flags, read_lines
 
 @pytest.fixture
 def trained_on(tiny_model, tmp_path):
-    """Returns an adapter whose recipe names that data."""
+    """Returns an adapter from before tasks were saved, whose recipe names that data."""
 
     def adapter(family, data, **settings):
         model, random_adapter = tiny_model(family)
@@ -42,18 +40,18 @@ def test_loose_images_get_the_prompt_of_training_and_so_evals_answers(trained_on
 
     arguments = flags(settings | {"data": tmp_path / "new", "output": tmp_path / "p.jsonl", "precision": "float32"})
     config = parse("predict", arguments)
-    rows, encoder = read_questions(config)
-    assert {row.question_with_choices for row in rows} == {"Colour?\nA. red\nB. tan"}
-    assert predict_rows(config, rows, encoder, ranks) == (written := read_lines(tmp_path / "p.jsonl"))
+    inputs = read_questions(config)
+    assert {row.question_with_choices for row in inputs.held_out} == {"Colour?\nA. red\nB. tan"}
+    assert predict(config, inputs, ranks) == (written := read_lines(tmp_path / "p.jsonl"))
     assert [row["id"] for row in written] == ["a.png", "deeper/b.png"]
     assert [row["output"] for row in written] == [row["output"] for row in evaluated]
 
     with pytest.raises(UserError, match="already holds predictions"):
         read_questions(config)
     again = parse("predict", [*arguments, "--overwrite", "--question", "Which?", "--choices"])
-    assert read_questions(again)[0][0].question_with_choices == "Which?"
+    assert read_questions(again).held_out[0].question_with_choices == "Which?"
     (tmp_path / "p.jsonl").write_text('{"id": "mine"}\n')
-    with pytest.raises(UserError, match="did not write"):
+    with pytest.raises(UserError, match="has changed since"):
         read_questions(again)
 
 
@@ -73,7 +71,7 @@ def test_a_row_without_its_answer_is_asked_as_it_was_with_it(trained_on, tmp_pat
     settings = {"adapter": trained_on("llama", tmp_path / "labelled.json"), "output": tmp_path / "p.jsonl"}
     expected = [row.question_with_choices for row in read_examples(tmp_path / "labelled.json")]
     for name in ("bare.json", "labelled.json"):
-        rows, _ = read_questions(parse("predict", flags(settings | {"data": tmp_path / name})))
+        rows = read_questions(parse("predict", flags(settings | {"data": tmp_path / name}))).held_out
         assert [(row.question_with_choices, row.answer) for row in rows] == [(question, "") for question in expected]
 
 
@@ -85,17 +83,3 @@ def test_an_image_with_no_question_and_a_damaged_one_are_named(tiny_model, tmp_p
         read_questions(parse("predict", flags(settings)))
     with pytest.raises(UserError, match=r"b\.png: "):
         read_questions(parse("predict", flags(settings | {"question": "What?"})))
-
-
-@pytest.mark.parametrize(
-    ("reply", "choices", "expected"),
-    [
-        ("b.", ("Red Fox", "Grey Wolf"), "Grey Wolf"),
-        ("It howls, so the answer is grey wolf.", ("Red Fox", "Grey Wolf"), "Grey Wolf"),
-        ("A or B", ("Red Fox", "Grey Wolf"), None),
-        ("<think>Add.</think><answer>12</answer>", (), "12"),
-        ("Grey Wolf", (), "Grey Wolf"),
-    ],
-)
-def test_the_prediction_is_the_answer_that_the_reply_states(reply, choices, expected):
-    assert stated_answer(reply, Example("", "", "", choices)) == expected

@@ -1,5 +1,6 @@
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 from raft_fast.batch.example import Example
@@ -72,14 +73,18 @@ def test_the_alternatives_to_an_answer():
     assert len(drawn := alternatives(Example("", "", "4"), others)) == 25 and "4" not in drawn
 
 
-def test_intervals_are_scipys():
-    stats = pytest.importorskip("scipy.stats")
-    for right in (0, 7, 20):
-        rows = [{"correct": index < right, "output_tokens": index**2} for index in range(20)]
-        intervals = summarise(rows, 1.0)["intervals"]
-        assert intervals["accuracy"] == pytest.approx(stats.binomtest(right, 20).proportion_ci(method="wilson"))
-    lengths = [row["output_tokens"] for row in rows]
-    assert intervals["output_tokens"] == pytest.approx(stats.norm.interval(0.95, fmean(lengths), stats.sem(lengths)))
+@pytest.mark.parametrize("right", [0, 7, 20])
+def test_a_rate_has_wilsons_interval(right):
+    """Its ends are the rates from which the one seen is 1.96 standard errors away: the roots of a quadratic."""
+    rows = [{"correct": index < right} for index in range(20)]
+    seen, spread = right / 20, 1.959964**2 / 20
+    ends = sorted(np.roots([1 + spread, -2 * seen - spread, seen**2]))
+    assert summarise(rows, 1.0)["intervals"]["accuracy"] == pytest.approx(ends, abs=1e-6)
+
+
+def test_a_mean_has_the_normal_interval():
+    rows = [{"output_tokens": count} for count in (1, 1, 1, 5)]  # a mean of 2, with a standard error of 1
+    assert summarise(rows, 1.0)["intervals"]["output_tokens"] == pytest.approx([0.040036, 3.959964], abs=1e-6)
 
 
 def test_a_tie_is_a_miss():

@@ -1,0 +1,87 @@
+"""A model's reply to a row, whether it ran here or on a server, and the prediction that is read from it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from raft_fast.batch.example import Example
+from raft_fast.data.classes import class_labels, label_of
+from raft_fast.judge import Judgement, Matcher, answer_of, judge, normalise
+
+Prediction = dict[str, Any]
+
+REASONING_TOKENS = 1024
+_OPEN_ANSWER_TOKENS = 256
+_SPARE_ANSWER_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class RowReply:
+    text: str | None = None  # None with --no-generate
+    n_tokens: int = 0
+    is_cut_off: bool = False
+    seconds: float = 0.0  # this row's share of the time spent generating
+    scores: dict[str, Any] = field(default_factory=dict)  # log-probabilities, under their names in a prediction
+
+    def fields(self) -> Prediction:
+        return {"output": self.text, "output_tokens": self.n_tokens, "cut_off": self.is_cut_off}
+
+
+OnReplies = Callable[[Sequence[Example], Sequence[RowReply]], object]
+
+
+def answer_limit(rows: Sequence[Example], length_of: Callable[[str], int]) -> int:
+    """Returns the default limit, in tokens, of a reply without reasoning: a little more than the longest answer."""
+    expected = set()
+    for row in rows:
+        if row.answer:
+            expected.update(row.accepted_answers)
+        elif row.choices:
+            expected.update(row.choices)
+        else:
+            return _OPEN_ANSWER_TOKENS
+    return max(map(length_of, expected)) + _SPARE_ANSWER_TOKENS
+
+
+def generation_seconds(replies: Sequence[RowReply]) -> float | None:
+    if replies[0].text is None:
+        return None
+    return sum(reply.seconds for reply in replies)
+
+
+def unlabelled_predictions(rows: Sequence[Example], replies: Sequence[RowReply]) -> list[Prediction]:
+    """Returns the lines that `predict` writes."""
+    predictions = []
+    for row, reply in zip(rows, replies, strict=True):
+        answer = answer_of(reply.text or "", row.choices)
+        predictions.append({"id": row.id, "source": row.source, "prediction": answer} | reply.fields())
+    return predictions
+
+
+def _class_fields(row: Example, reply: str, judgement: Judgement, classes: dict[str, str]) -> Prediction:
+    """The predicted class is the row's own if and only if the answer counts as right, and None if it names none."""
+    label = label_of(row)
+    if judgement.verdict == "right":
+        return {"class": label, "predicted_class": label}
+    named = answer_of(reply, row.choices)
+    if named is not None and not row.choices:
+        named = classes.get(normalise(named))
+    return {"class": label, "predicted_class": None if named == label else named}
+
+
+def judged_predictions(rows: Sequence[Example], replies: Sequence[RowReply], matcher: Matcher) -> list[Prediction]:
+    """Returns the lines that `eval` writes."""
+    classes = {normalise(name): name for name in sorted(set(class_labels(rows) or ()))}
+    predictions = []
+    for row, reply in zip(rows, replies, strict=True):
+        prediction: Prediction = {"id": row.id, "answer": row.answer}
+        if reply.text is not None:
+            judgement = judge(reply.text, row, matcher)
+            prediction |= reply.fields()
+            prediction["prediction"] = judgement.answer or reply.text
+            prediction["correct"] = judgement.verdict == "right"
+            prediction["unreadable"] = judgement.verdict == "unreadable"
+            if classes:
+                prediction |= _class_fields(row, reply.text, judgement, classes)
+        predictions.append(prediction | reply.scores)
+    return predictions
