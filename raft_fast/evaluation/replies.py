@@ -53,7 +53,7 @@ def unlabelled_predictions(rows: Sequence[Example], replies: Sequence[RowReply])
     """Returns the lines that `predict` writes."""
     predictions = []
     for row, reply in zip(rows, replies, strict=True):
-        answer = answer_of(reply.text or "", row.choices)
+        answer = answer_of(reply.text or "", row)
         predictions.append({"id": row.id, "source": row.source, "prediction": answer} | reply.fields())
     return predictions
 
@@ -63,7 +63,7 @@ def _class_fields(row: Example, reply: str, judgement: Judgement, classes: dict[
     label = label_of(row)
     if judgement.verdict == "right":
         return {"class": label, "predicted_class": label}
-    named = answer_of(reply, row.choices)
+    named = answer_of(reply, row)
     if named is not None and not row.choices:
         named = classes.get(normalise(named))
     return {"class": label, "predicted_class": None if named == label else named}
