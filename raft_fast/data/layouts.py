@@ -194,7 +194,7 @@ class _Row:
         """Returns what else is right, beside the answer in that field."""
         column = self.column(field or "")
         value = self.peek(field or "")
-        if self.column("other_answers"):
+        if self.column("other_answers") or "other_answers" in self._roles.mapped:
             name, value = self["other_answers"]
         elif column == "answers" or (column == "multiple_choice_answer" and "answers" in self._fields):
             name, value = "'answers'", self._value("answers")
