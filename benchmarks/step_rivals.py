@@ -1,5 +1,6 @@
 """The other ways to take the step, on stock transformers and peft. Their batches are made ahead, at no cost to them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,8 +20,7 @@ from raft_fast.batch.tokenize import TokenSequence
 from raft_fast.batch.tree import pack
 from raft_fast.images import load_image
 from raft_fast.model.attention import tree_attention
-from raft_fast.model.fast_path import FAST_PATHS, register_tower_attention
-from raft_fast.model.layers import use_liger
+from raft_fast.model.fast_path import FAST_PATHS, register_vision_attention
 from raft_fast.model.load import adapt
 from raft_fast.patches import Patches
 from raft_kernels.backends import why_no_triton
@@ -88,13 +88,36 @@ def padded(work: Workload, model: Any, trim_logits: bool = False, kinds: slice =
     return batch
 
 
+def _use_ligers_layers(decoder: Any) -> None:
+    """Liger's RMSNorm, SwiGLU and RoPE in this model alone. Its own patch would change the other contenders too."""
+    from liger_kernel import ops
+
+    def norm(module: Any, x: Tensor) -> Tensor:
+        return ops.LigerRMSNormFunction.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
+
+    def mlp(module: Any, x: Tensor) -> Tensor:
+        return module.down_proj(ops.LigerSiLUMulFunction.apply(module.gate_proj(x), module.up_proj(x)))
+
+    def attention(module: Any, *arguments: Any, **keywords: Any) -> Any:
+        with Patches() as patches:
+            patches.set(sys.modules[type(module).__module__], "apply_rotary_pos_emb", ops.LigerRopeFunction.apply)
+            return type(module).forward(module, *arguments, **keywords)
+
+    decoder.norm.forward = partial(norm, decoder.norm)
+    for layer in decoder.layers:
+        layer.input_layernorm.forward = partial(norm, layer.input_layernorm)
+        layer.post_attention_layernorm.forward = partial(norm, layer.post_attention_layernorm)
+        layer.mlp.forward = partial(mlp, layer.mlp)
+        layer.self_attn.forward = partial(attention, layer.self_attn)
+
+
 def padded_with_liger(work: Workload, model: Any) -> Batching:
     """Its fused ORPO loss is Eq. 10's second term. Its layers are Triton kernels, so a CPU keeps the stock ones."""
     from liger_kernel.chunked_loss import LigerFusedLinearORPOLoss
 
     stock = model.get_base_model()
     if not why_no_triton(DEVICE):
-        use_liger(stock.get_decoder(), 0.0, Patches())
+        _use_ligers_layers(stock.get_decoder())
     orpo = LigerFusedLinearORPOLoss(
         beta=work.config.objective_beta, compute_nll_loss=False, compiled=DEVICE.type == "cuda"
     )
@@ -195,7 +218,7 @@ def raft_trainer(work: Workload, model: Any) -> Batching:
 def rival_step(rival: Rival, work: Workload, fit: Fit) -> Step:
     """Forward, backward, clipping and AdamW, under autocast on a GPU as `Trainer` runs them."""
     stock = work.model()
-    work.family.patch(stock, Patches(), register_tower_attention(_attention(work)))  # the tower, as with flash-attn
+    work.family.patch(stock, Patches(), register_vision_attention(_attention(work)))  # the tower, as with flash-attn
     if fit.checkpointing:
         stock.gradient_checkpointing_enable({"use_reentrant": False})
     model, count = adapt(stock, None, work.config).train(), len(work.examples)

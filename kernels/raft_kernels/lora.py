@@ -1,8 +1,7 @@
 """Frozen linear layers with LoRA, in fewer passes over memory than peft makes.
 
-peft casts the input to the adapter's float32, and expands, scales and adds at the output's width. Here only the small
-matrices are cast and scaled, and the frozen product adds itself to the adapter's, so that the sum is rounded once.
-Layers that read one input have their ranks side by side, and so share one pass over it each way.
+peft casts the input to the adapter's float32, and scales and adds at the output's width. Here only the small matrices
+are cast and scaled. Layers that read one input have their ranks side by side, and so share one pass over it each way.
 """
 
 from collections.abc import Sequence
@@ -11,76 +10,118 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from raft_kernels.frozen import Frozen, matrix_of, save_with_frozen, saved_with_frozen
+from raft_kernels.fp8 import FP8Rows
+from raft_kernels.frozen import FrozenWeight, LowRank, add_product
 from raft_kernels.products import float32_product
 
 _ALIGNMENT_BYTES = 16  # of a row, for cuBLAS's fast kernels; rank 4 in bf16 has 8
 
 
+class Lora(NamedTuple):
+    """One layer's adapter, which adds `x @ a.T @ b.T`. The rank is 0 for a layer that has none."""
+
+    a: Tensor  # [rank, in]
+    b: Tensor  # [out, rank], already scaled
+
+
 class Projection(NamedTuple):
-    """`x @ weight.T + bias + x @ lora_a.T @ lora_b.T`. Only the last two matrices get a gradient."""
+    """Frozen weights that read one input, with their adapters joined. `join_projection` makes one."""
 
-    weight: Frozen  # [out, in]
-    bias: Tensor | None  # [out]
-    lora_a: Tensor  # [rank, in]; the rank is 0 for a layer without an adapter
-    lora_b: Tensor  # [out, rank], already scaled
+    weights: tuple[FrozenWeight, ...]
+    matrices: tuple[Tensor, ...] = ()  # A [R, in], then each weight's B [out, R]. These get the gradients
+    cast: tuple[Tensor, ...] = ()  # the same in the input's dtype
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    # Compiled by torch 2.11, a Function that returns what it changed in place gets a gradient of zero.
-    return total.addmm(left, right) if torch.compiler.is_compiling() else total.addmm_(left, right)
+def cast_all(matrices: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    return tuple(matrix.detach().to(dtype).contiguous() for matrix in matrices)
+
+
+def join_projection(weights: Sequence[FrozenWeight], loras: Sequence[Lora], dtype: torch.dtype) -> Projection:
+    """Joins the adapters of layers that read one input of that `dtype`.
+
+    There is a weight for each adapter, or one weight that holds all the layers' rows.
+    """
+    rank = sum(len(lora.a) for lora in loras)
+    if rank == 0:
+        return Projection(tuple(weights))
+    padding = -rank % (_ALIGNMENT_BYTES // dtype.itemsize)
+    a = torch.cat([lora.a for lora in loras])
+    b = torch.block_diag(*[lora.b for lora in loras])  # each B is zero in the others' ranks
+    a = nn.functional.pad(a, (0, 0, 0, padding))
+    b = nn.functional.pad(b, (0, padding))
+    matrices = (a, *b.split([weight.out_features for weight in weights]))
+    return Projection(tuple(weights), matrices, cast_all(matrices, dtype))
+
+
+def input_gradient(weights: Sequence[FrozenWeight], grads: Sequence[Tensor], term: LowRank | None) -> Tensor:
+    """Returns the sum of each `grad @ W`, and of LoRA's term."""
+    total = weights[0].backward(grads[0], term)
+    for weight, grad in zip(weights[1:], grads[1:], strict=True):
+        total = weight.backward(grad, total)
+    return total
+
+
+class _FrozenLinears(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: FP8Rows | None, weights: Sequence[FrozenWeight]) -> tuple[Tensor, ...]:
+        ctx.weights = weights
+        return tuple(weight.forward(x, rows=rows) for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
+        return input_gradient(ctx.weights, grad_outputs, None), None, None
 
 
 class _LoraLinears(torch.autograd.Function):
-    """Takes x, its copy after dropout or None, the stacked A [R, in], and each layer's weight, bias and B [out, R]."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dropped: Tensor | None, lora_a: Tensor, *layers: Any) -> tuple[Tensor, ...]:
-        weights, biases, lora_bs = layers[0::3], layers[1::3], [lora_b.to(x.dtype) for lora_b in layers[2::3]]
-        source, lora_a = x if dropped is None else dropped, lora_a.to(x.dtype)
-        low_rank = source @ lora_a.T
-        save_with_frozen(ctx, weights, source, low_rank, lora_a, *lora_bs)
+    def forward(
+        ctx: Any, x: Tensor, dropped: Tensor | None, rows: FP8Rows | None, projection: Projection, *matrices: Tensor
+    ) -> tuple[Tensor, ...]:
+        """`matrices` are the projection's own, and are passed only to receive their gradients."""
+        a, *bs = projection.cast
+        lora_input = x if dropped is None else dropped
+        low_rank = lora_input @ a.T
+        ctx.save_for_backward(lora_input, low_rank, a, *bs)
+        ctx.weights = projection.weights
         ctx.has_dropout = dropped is not None
-        return tuple(
-            _add_product(nn.functional.linear(low_rank, lora_b, bias), x, matrix_of(weight).T)
-            for weight, bias, lora_b in zip(weights, biases, lora_bs, strict=True)
-        )
+        outputs = []
+        for weight, b in zip(projection.weights, bs, strict=True):
+            outputs.append(weight.forward(x, LowRank(low_rank, b.T), rows))
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        weights, (source, low_rank, lora_a, *lora_bs) = saved_with_frozen(ctx)
-        grad_low_rank = grad_outputs[0] @ lora_bs[0]
-        for grad_output, lora_b in zip(grad_outputs[1:], lora_bs[1:], strict=True):
-            grad_low_rank = _add_product(grad_low_rank, grad_output, lora_b)
+        lora_input, low_rank, a, *bs = ctx.saved_tensors
+        grad_low_rank = grad_outputs[0] @ bs[0]
+        for grad_output, b in zip(grad_outputs[1:], bs[1:], strict=True):
+            grad_low_rank = add_product(grad_low_rank, grad_output, b)
 
-        grad_x = grad_dropped = None
-        if ctx.needs_input_grad[0]:
-            grad_source = grad_low_rank @ lora_a
-            grad_x, grad_dropped = (None, grad_source) if ctx.has_dropout else (grad_source, None)
-            for grad_output, weight in zip(grad_outputs, weights, strict=True):
-                if grad_x is None:
-                    grad_x = grad_output @ matrix_of(weight)
-                else:
-                    grad_x = _add_product(grad_x, grad_output, matrix_of(weight))
-        gradients = [grad_x, grad_dropped, float32_product(grad_low_rank.T, source)]
-        for grad_output in grad_outputs:
-            gradients += [None, None, float32_product(low_rank.T, grad_output).T]  # a CPU is 3 times as fast this way
-        return tuple(gradients)
+        grad_x = None
+        grad_dropped = None
+        if ctx.needs_input_grad[0] and ctx.has_dropout:
+            grad_x = input_gradient(ctx.weights, grad_outputs, None)
+            grad_dropped = grad_low_rank @ a
+        elif ctx.needs_input_grad[0]:
+            grad_x = input_gradient(ctx.weights, grad_outputs, LowRank(grad_low_rank, a))
 
-
-def _padded(matrix: Tensor, padding: tuple[int, ...]) -> Tensor:
-    return nn.functional.pad(matrix, padding) if any(padding) else matrix
+        grad_a = float32_product(grad_low_rank.T, lora_input)
+        # Transposed twice, since a CPU is 3 times as fast this way.
+        grad_bs = [float32_product(low_rank.T, grad_output).T for grad_output in grad_outputs]
+        return grad_x, grad_dropped, None, None, grad_a, *grad_bs
 
 
-def lora_linears(x: Tensor, projections: Sequence[Projection], dropped: Tensor | None = None) -> list[Tensor]:
-    """Each projection of `x` [..., in], as [..., out]. The adapters read `dropped` instead, if it is given."""
-    rank = sum(len(projection.lora_a) for projection in projections)
-    padded_rank = rank + -rank % (_ALIGNMENT_BYTES // x.element_size())
-    lora_a = torch.cat([each.lora_a for each in projections]) if len(projections) > 1 else projections[0].lora_a
-    layers, start = [], 0
-    for weight, bias, _, lora_b in projections:  # each B is zero in the others' ranks
-        layers += [weight, bias, _padded(lora_b, (start, padded_rank - start - lora_b.shape[1]))]
-        start += lora_b.shape[1]
-    dropped = None if dropped is None else dropped.flatten(0, -2)
-    outputs = _LoraLinears.apply(x.flatten(0, -2), dropped, _padded(lora_a, (0, 0, 0, padded_rank - rank)), *layers)
-    return [output.unflatten(0, x.shape[:-1]) for output in outputs]
+def lora_linears(
+    x: Tensor, projection: Projection, dropped: Tensor | None = None, rows: FP8Rows | None = None
+) -> list[Tensor]:
+    """Returns each weight's output [..., out] for `x` [..., in], with LoRA's term added.
+
+    The adapters read `dropped` in place of `x`, if it is given. `rows` is `x` in FP8, if the caller has that already.
+    """
+    flat = x.reshape(-1, x.shape[-1])
+    if dropped is not None:
+        dropped = dropped.reshape(flat.shape)
+    if projection.matrices:
+        outputs = _LoraLinears.apply(flat, dropped, rows, projection, *projection.matrices)
+    else:
+        outputs = _FrozenLinears.apply(flat, rows, projection.weights)
+    return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]

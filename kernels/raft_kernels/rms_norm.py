@@ -1,20 +1,24 @@
-"""RMSNorm in one Triton kernel each way, which also does the sums of the residual stream that it reads."""
+"""RMSNorm in one Triton kernel each way, which also adds to the residual stream and can write its output in FP8."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from raft_kernels.fp8 import FP8Rows
+from raft_kernels.fp8_triton import empty_rows, scale_of, to_e4m3
+
 _BLOCK_ELEMENTS = 4096  # narrow rows, such as a head's, go several to a program
 
 
 @triton.jit
 def _block(n_rows: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns this program's rows and columns, and which of their elements exist."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
-    return rows * WIDTH + columns, (rows < n_rows) & (columns < WIDTH), columns
+    return rows, columns, (rows < n_rows) & (columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -24,6 +28,8 @@ def _norm_forward_kernel(
     sum_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     output_ptr: tl.tensor,
+    fp8_ptr: tl.tensor,  # the output once more in FP8; or None, and then the next is None too
+    scales_ptr: tl.tensor,
     n_rows: int,
     epsilon: float,
     offset: float,
@@ -31,15 +37,23 @@ def _norm_forward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    offsets, real, columns = _block(n_rows, WIDTH, ROWS, COLUMNS)
+    rows, columns, real = _block(n_rows, WIDTH, ROWS, COLUMNS)
+    offsets = rows * WIDTH + columns
     x = tl.load(stream_ptr + offsets, mask=real, other=0.0)
     if update_ptr is not None:
-        x = (x.to(tl.float32) + tl.load(update_ptr + offsets, mask=real, other=0.0).to(tl.float32)).to(x.dtype)
+        update = tl.load(update_ptr + offsets, mask=real, other=0.0)
+        x = (x.to(tl.float32) + update.to(tl.float32)).to(x.dtype)
         tl.store(sum_ptr + offsets, x, mask=real)
     x = x.to(tl.float32)
     weight = tl.load(weight_ptr + columns, mask=columns < WIDTH, other=0.0).to(tl.float32) + offset
-    output = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon) * weight
-    tl.store(output_ptr + offsets, output.to(output_ptr.dtype.element_ty), mask=real)
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + epsilon)
+    output = (x * scale * weight).to(output_ptr.dtype.element_ty)
+    tl.store(output_ptr + offsets, output, mask=real)
+    if fp8_ptr is not None:
+        rounded = output.to(tl.float32)
+        scales = scale_of(tl.max(tl.abs(rounded), 1, keep_dims=True))
+        tl.store(scales_ptr + rows, scales, mask=rows < n_rows)
+        tl.store(fp8_ptr + offsets, to_e4m3(rounded / scales), mask=real)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -56,7 +70,8 @@ def _norm_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    offsets, real, columns = _block(n_rows, WIDTH, ROWS, COLUMNS)
+    rows, columns, real = _block(n_rows, WIDTH, ROWS, COLUMNS)
+    offsets = rows * WIDTH + columns
     x = tl.load(stream_ptr + offsets, mask=real, other=0.0).to(tl.float32)
     weight = tl.load(weight_ptr + columns, mask=columns < WIDTH, other=0.0).to(tl.float32) + offset
     grad_unit = tl.load(grad_output_ptr + offsets, mask=real, other=0.0).to(tl.float32) * weight
@@ -70,44 +85,74 @@ def _norm_backward_kernel(
 
 def _launch(kernel: Any, stream: Tensor, *tensors: Tensor | None, epsilon: float, offset: float) -> None:
     width = stream.shape[-1]
-    n_rows, columns = stream.numel() // width, triton.next_power_of_2(width)
+    n_rows = stream.numel() // width
+    columns = triton.next_power_of_2(width)
     rows = max(1, _BLOCK_ELEMENTS // columns)
     warps = 8 if columns <= 8192 else 16
-    kernel[(triton.cdiv(n_rows, rows),)](
-        stream, *tensors, n_rows, epsilon, offset, width, rows, columns, num_warps=warps
-    )
+    grid = (triton.cdiv(n_rows, rows),)
+    kernel[grid](stream, *tensors, n_rows, epsilon, offset, width, rows, columns, num_warps=warps)
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, stream: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, offset: float
+        ctx: Any,
+        stream: Tensor,
+        update: Tensor | None,
+        weight: Tensor,
+        epsilon: float,
+        offset: float,
+        rows: FP8Rows | None,
     ) -> tuple[Tensor, Tensor]:
-        ctx.options, ctx.has_update = {"epsilon": epsilon, "offset": offset}, update is not None
+        """Also fills `rows`, if they are given."""
+        ctx.options = {"epsilon": epsilon, "offset": offset}
+        ctx.has_update = update is not None
         ctx.set_materialize_grads(False)
-        output, total = torch.empty_like(stream), None if update is None else torch.empty_like(stream)
-        _launch(_norm_forward_kernel, stream, update, total, weight, output, **ctx.options)
-        stream = stream if total is None else total
+        output = torch.empty_like(stream)
+        total = None if update is None else torch.empty_like(stream)
+        values, scales = rows or (None, None)
+        _launch(_norm_forward_kernel, stream, update, total, weight, output, values, scales, **ctx.options)
+        if total is not None:
+            stream = total
         ctx.save_for_backward(stream, weight)
         return output, stream
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor | None, grad_stream: Tensor | None) -> tuple[Tensor | None, ...]:
-        (stream, weight), grad_input, grad_weight = ctx.saved_tensors, grad_stream, None
+        stream, weight = ctx.saved_tensors
+        grad_input = grad_stream
+        grad_weight = None
         if grad_output is not None:
-            grad_input, later = torch.empty_like(stream), None if grad_stream is None else grad_stream.contiguous()
-            _launch(_norm_backward_kernel, stream, weight, grad_output.contiguous(), later, grad_input, **ctx.options)
+            if grad_stream is not None:
+                grad_stream = grad_stream.contiguous()
+            grad_output = grad_output.contiguous()
+            grad_input = torch.empty_like(stream)
+            _launch(_norm_backward_kernel, stream, weight, grad_output, grad_stream, grad_input, **ctx.options)
             if ctx.needs_input_grad[2]:  # only in full fine-tuning
                 unit = torch.rms_norm(stream.float(), weight.shape, eps=ctx.options["epsilon"])
                 grad_weight = unit.mul_(grad_output).flatten(0, -2).sum(0)
-        return grad_input, grad_input if ctx.has_update else None, grad_weight, None, None
+        grad_update = grad_input if ctx.has_update else None
+        return grad_input, grad_update, grad_weight, None, None, None
+
+
+class Normed(NamedTuple):
+    output: Tensor
+    stream: Tensor  # go on with this one, so that the backward kernel adds the stream's two gradients
+    rows: FP8Rows | None = None  # the output in FP8
 
 
 def rms_norm(
-    stream: Tensor, weight: Tensor, epsilon: float, offset: float = 0.0, update: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Adds `update` to the residual `stream` [..., H], if given, and normalises it with `weight + offset` [H].
-
-    Returns the norm and the stream. Go on with that stream, so that the backward kernel adds its two gradients.
-    """
-    return _RMSNorm.apply(stream.contiguous(), None if update is None else update.contiguous(), weight, epsilon, offset)
+    stream: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    offset: float = 0.0,
+    update: Tensor | None = None,
+    with_fp8: bool = False,
+) -> Normed:
+    """Adds `update` to the residual `stream` [..., H], if given, and normalises it with `weight + offset` [H]."""
+    stream = stream.contiguous()
+    if update is not None:
+        update = update.contiguous()
+    rows = empty_rows(stream.flatten(0, -2)) if with_fp8 else None
+    output, stream = _RMSNorm.apply(stream, update, weight, epsilon, offset, rows)
+    return Normed(output, stream, rows)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from raft_fast.engine.launcher import RANK_DIED, local_ranks
 from raft_fast.errors import UserError
+from raft_fast.model.load import cudnn_switches
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,6 +28,8 @@ _MOST_WORKERS = 4
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among a run's processes. All ranks must make the same calls, in the same order."""
+
     rank: int
     count: int
     device: torch.device
@@ -38,9 +41,11 @@ class Ranks:
         return min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks_on_this_node())
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """Returns this rank's every n-th item."""
         return items[self.rank :: self.count]
 
     def gather(self, value: Item) -> list[Item]:
+        """Returns every rank's value, in the order of the ranks."""
         values = [value] * self.count
         dist.all_gather_object(values, value)
         return values
@@ -52,12 +57,14 @@ class Ranks:
         at_once: int = 128,
         on_progress: Callable[[int], object] | None = None,
     ) -> list[Result]:
-        """Every rank gets all the results, in order. Each works on its share, at most `at_once` items in a call."""
+        """Each rank calls `function` on its share, `at_once` items at a time. All get all the results, in order."""
         results: list[Result] = []
         for start in range(0, len(items), at_once * self.count):
             chunk = items[start : start + at_once * self.count]
             shares = self.gather(function(self.share(chunk)))
-            results += [shares[index % self.count][index // self.count] for index in range(len(chunk))]
+            for index in range(len(chunk)):
+                position, rank = divmod(index, self.count)
+                results.append(shares[rank][position])
             if on_progress:
                 on_progress(len(chunk))
         return results
@@ -83,6 +90,10 @@ class Ranks:
     def max(self, values: Tensor | Sequence[float]) -> Tensor:
         return self._reduce(values, dist.ReduceOp.MAX)
 
+    def least(self, value: float) -> int:
+        """Returns the smallest of the ranks' values, so that all come to the same choice."""
+        return -int(self.max([-int(value)]))
+
     def _reduce(self, values: Tensor | Sequence[float], operation: dist.ReduceOp.RedOpType) -> Tensor:
         result = torch.as_tensor(values, device=self.device).clone()
         dist.all_reduce(result, operation)
@@ -90,7 +101,7 @@ class Ranks:
 
 
 def ranks_on_this_node() -> int:
-    """Under DeepSpeed's launcher, under torchrun, or alone."""
+    """Returns how many ranks this node runs: under DeepSpeed's launcher, under torchrun, or alone."""
     return local_ranks() or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
@@ -139,7 +150,8 @@ def join_ranks() -> Iterator[Ranks]:
 
     The group lasts until the process ends, and a later call uses it again, since DeepSpeed holds on to it.
     """
-    device, had_local_rank = own_device(), "LOCAL_RANK" in os.environ
+    device = own_device()
+    had_local_rank = "LOCAL_RANK" in os.environ
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
@@ -147,7 +159,8 @@ def join_ranks() -> Iterator[Ranks]:
     os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it
     atexit.unregister(_leave_group)
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+        with cudnn_switches():
+            yield Ranks(dist.get_rank(), dist.get_world_size(), device)
     except RuntimeError as error:
         if re.search("gloo.*(closed by peer|reset by peer|Broken pipe)", str(error)):  # it has no class of its own
             raise UserError(RANK_DIED) from None

@@ -24,6 +24,7 @@ def _is_not_of_overflow(record: logging.LogRecord) -> bool:
 
 
 def _deepspeed(ranks: Ranks) -> Any:
+    """Imports DeepSpeed, sets it up for these ranks, and returns the module."""
     os.environ.setdefault("DS_ACCELERATOR", ranks.device.type)
     import deepspeed
 
@@ -38,9 +39,26 @@ def _deepspeed(ranks: Ranks) -> Any:
 
 def _settings(config: TrainingExecution, dtype: torch.dtype, ranks: Ranks, kept: int, ahead: int) -> dict[str, Any]:
     """Returns DeepSpeed's settings. `kept` elements stay gathered for a whole step, and `ahead` are prefetched."""
+    zero: dict[str, Any] = {
+        "stage": config.zero_stage,
+        "reduce_bucket_size": 25_000_000,  # the default would set aside 2 GB
+        "sub_group_size": 200_000_000,
+        "stage3_param_persistence_threshold": EVERYTHING if kept else 0,
+        "stage3_model_persistence_threshold": kept,
+        "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": EVERYTHING,
+        "stage3_prefetch_bucket_size": ahead,
+    }
+    # In bf16, a term weighted 0.001 would be rounded away wherever gradients are added.
+    data_types: dict[str, Any] = {"grad_accum_dtype": "fp32"}
     on_host = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
-    # DeepSpeed cannot offload weights of two dtypes. The optimizer's copy of the adapter is float32 even then.
-    kept_in_float32 = {} if config.offload == "all" else {"keep_in_fp32_modules": ["lora_"]}
+    if config.offload != "none":
+        zero["offload_optimizer"] = on_host
+    if config.offload == "all":
+        # DeepSpeed cannot offload weights of two dtypes. The optimizer's copy of the adapter is float32 even so.
+        zero["offload_param"] = on_host
+    else:
+        data_types["keep_in_fp32_modules"] = ["lora_"]
     return {
         # DeepSpeed divides the loss by its accumulation steps, so it is told of none; `forward` marks the boundary.
         "train_batch_size": ranks.count,
@@ -48,27 +66,16 @@ def _settings(config: TrainingExecution, dtype: torch.dtype, ranks: Ranks, kept:
         "gradient_accumulation_steps": 1,
         "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
         "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},  # static to DeepSpeed; `backward` sets it
-        # In bf16, a term weighted 0.001 would be rounded away wherever gradients are added.
-        "data_types": {"grad_accum_dtype": "fp32", **kept_in_float32},
+        "data_types": data_types,
         "communication_data_type": "fp32",
         "zero_force_ds_cpu_optimizer": False,  # its own would have to be compiled first
-        "zero_optimization": {
-            "stage": config.zero_stage,
-            "reduce_bucket_size": 25_000_000,  # the default would set aside 2 GB
-            "sub_group_size": 200_000_000,
-            "stage3_param_persistence_threshold": EVERYTHING if kept else 0,
-            "stage3_model_persistence_threshold": kept,
-            "stage3_max_reuse_distance": 0,
-            "stage3_max_live_parameters": EVERYTHING,
-            "stage3_prefetch_bucket_size": ahead,
-            **({"offload_optimizer": on_host} if config.offload != "none" else {}),
-            **({"offload_param": on_host} if config.offload == "all" else {}),
-        },
+        "zero_optimization": zero,
     }
 
 
 @contextmanager
 def sharded_loading(config: TrainingExecution, dtype: torch.dtype, ranks: Ranks) -> Iterator[None]:
+    """Within this, `from_pretrained` gives each rank only its shard of the weights."""
     _deepspeed(ranks)
     active = HfDeepSpeedConfig(_settings(config, dtype, ranks, 0, 0))  # transformers shards while this lives
     try:
@@ -83,8 +90,27 @@ def _require_gradient(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         arguments[0].requires_grad_()
 
 
+def _gather_layers_whole(deepspeed: Any, module: nn.Module) -> int:
+    """Makes ZeRO-3 gather a transformer layer at a time. Returns the number of elements in the largest layer.
+
+    Module by module, LoRA would need thousands of hooks a pass, and DeepSpeed's plan of what to release takes time
+    quadratic in their number. Our fused layers rely on this too: they read a weight without calling its module.
+    """
+    layers = layers_of(module)
+    if not layers:
+        return 0
+    classes = {type(layer) for layer in layers}
+    deepspeed.utils.set_z3_leaf_modules(module, [*classes, nn.MultiheadAttention])  # that also reads weights directly
+    largest = 0
+    for layer in layers:
+        if any(value.requires_grad for value in layer.parameters()):
+            layer.register_forward_pre_hook(_require_gradient)
+        largest = max(largest, sum(getattr(value, "ds_numel", 0) for value in layer.parameters()))
+    return largest
+
+
 class ZeroModel:
-    """A module under DeepSpeed. With `adamw`, its parameters that require a gradient train."""
+    """A whole model under DeepSpeed, for sharded weights or full fine-tuning. Without `adamw` nothing trains."""
 
     def __init__(
         self,
@@ -95,17 +121,11 @@ class ZeroModel:
         ranks: Ranks,
         kept: int,
     ) -> None:
-        deepspeed, self._ranks, self._is_stage_3 = _deepspeed(ranks), ranks, config.zero_stage == 3
-        layers = layers_of(module) if self._is_stage_3 else []
-        if layers:
-            # Gather a layer as a whole. Module by module, LoRA makes for thousands of hooks a pass, and DeepSpeed's
-            # plan of what to release takes time quadratic in their number. The fused layers rely on this too:
-            # they read a weight without calling its module, as torch's own attention does.
-            deepspeed.utils.set_z3_leaf_modules(module, [*{type(layer) for layer in layers}, nn.MultiheadAttention])
-        for layer in layers:
-            if any(value.requires_grad for value in layer.parameters()):
-                layer.register_forward_pre_hook(_require_gradient)
-        ahead = max((sum(getattr(p, "ds_numel", 0) for p in layer.parameters()) for layer in layers), default=0)
+        """`kept` is the number of elements that stay gathered for a whole step."""
+        deepspeed = _deepspeed(ranks)
+        self._ranks = ranks
+        self._is_stage_3 = config.zero_stage == 3
+        ahead = _gather_layers_whole(deepspeed, module) if self._is_stage_3 else 0
 
         optimizer = None
         if adamw:
@@ -117,14 +137,16 @@ class ZeroModel:
         # Only sharded weights need it, and their load has installed it already.
         settings["zero_optimization"]["memory_efficient_linear"] = False
         self._engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
-        self._utilities, self._gathered = deepspeed.utils, deepspeed.zero.GatheredParameters
+        self._utilities = deepspeed.utils
+        self._gathered = deepspeed.zero.GatheredParameters
 
     def forward(self, *arguments: Any, is_last: bool) -> Tensor:
+        """`is_last` marks the last micro-batch of a step."""
         self._engine.set_gradient_accumulation_boundary(is_last)
         return self._engine(*arguments)
 
     def backward(self, loss: Tensor, scale: float = 1.0) -> None:
-        """Adds the gradient of this rank's share of the loss. It travels times `scale`, which `step` divides out."""
+        """Adds the gradient of this rank's share of the loss, times the loss `scale`, which `step` divides out."""
         self._engine.optimizer.loss_scale = scale
         self._engine.backward(loss * self._ranks.count)  # DeepSpeed averages over ranks, and shares must add up
 
@@ -133,10 +155,12 @@ class ZeroModel:
         for group in self._engine.optimizer.param_groups:
             group["lr"] = lr
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+        if not self._engine.was_step_applied():
+            return None
+        return float(self._engine.get_global_grad_norm())
 
     def whole(self, parameters: list[nn.Parameter], moment: str | None = None) -> Iterator[Tensor]:
-        """Yields their values or one of their `MOMENTS`, in float32. A sharded `state_dict` has empty tensors."""
+        """Yields each parameter, or one of its `MOMENTS`, gathered from all ranks and in float32."""
         return (self._whole(parameter, moment) for parameter in parameters)
 
     def _whole(self, parameter: nn.Parameter, moment: str | None) -> Tensor:
@@ -148,10 +172,11 @@ class ZeroModel:
             return parameter.to(torch.float32, copy=True)
 
     def restore(self, states: Mapping[nn.Parameter, Mapping[str | None, Tensor]], step: int) -> None:
-        """The inverse of `whole`, for any number of ranks."""
-        zero, utilities = self._engine.optimizer, self._utilities
-        for flat in zero.fp32_partitioned_groups_flat if self._is_stage_3 else zero.single_partition_of_fp32_groups:
-            # AdamW makes its state only in its first step.
+        """Sets each parameter's value (under the key None) and moments from whole tensors, on any number of ranks."""
+        zero = self._engine.optimizer
+        utilities = self._utilities
+        groups = zero.fp32_partitioned_groups_flat if self._is_stage_3 else zero.single_partition_of_fp32_groups
+        for flat in groups:  # AdamW makes its state only in its first step
             zeros = {moment: torch.zeros_like(flat) for moment in MOMENTS}
             zero.optimizer.state[flat] = zeros | {"step": flat.new_tensor(step)}
         if not self._is_stage_3:
@@ -185,7 +210,7 @@ class _Flat(nn.Module):
         self.values = nn.Parameter(values.clone())
 
     def forward(self, gradient: Tensor) -> Tensor:
-        """A loss whose gradient is the one given."""
+        """Returns a loss whose gradient is the one given."""
         return self.values @ gradient
 
 
@@ -196,30 +221,44 @@ class FlatAdapter:
     run without its hooks, its waits for the device, or any communication, and the frozen weights are never gathered.
     """
 
-    def __init__(self, model: nn.Module, config: TrainingExecution, adamw: OptimizerConfig, ranks: Ranks) -> None:
-        self._model, self._scale = model, 1.0
+    def __init__(self, model: Any, config: TrainingExecution, adamw: OptimizerConfig, ranks: Ranks) -> None:
+        """`model` is a `ScoringModel`. Its trained parameters and their gradients become views of two flat tensors."""
+        self._model = model
+        self._scale = 1.0
+        self._is_last = True
         self._trained = [value for value in model.parameters() if value.requires_grad]
         self._values = torch.cat([value.detach().flatten() for value in self._trained])
         self._gradient = torch.zeros_like(self._values)
-        values, gradients = self._parts(self._values), self._parts(self._gradient)
+        values = self._parts(self._values)
+        gradients = self._parts(self._gradient)
         for parameter in self._trained:
-            parameter.data, parameter.grad = values[parameter], gradients[parameter]
+            parameter.data = values[parameter]
+            parameter.grad = gradients[parameter]
         self._flat = _Flat(self._values)
         self._zero = ZeroModel(self._flat, config, adamw, torch.float32, ranks, kept=EVERYTHING)
 
     def _parts(self, flat: Tensor) -> dict[nn.Parameter, Tensor]:
+        """Returns each trained parameter's view of a flat tensor."""
         parts = flat.split([value.numel() for value in self._trained])
         return {value: part.view_as(value) for value, part in zip(self._trained, parts, strict=True)}
 
     def forward(self, batch: Any, is_last: bool) -> Tensor:
+        self._is_last = is_last
+        if not is_last and hasattr(self._model, "lora_matrices"):  # more micro-batches will use the same matrices
+            self._model.lora_matrices.keep()
         return self._model(batch)
 
     def backward(self, loss: Tensor, scale: float = 1.0) -> None:
         self._scale = scale
         (loss * scale).backward()
+        if self._is_last and hasattr(self._model, "lora_matrices"):
+            self._model.lora_matrices.release()
 
     def step(self, lr: float) -> float | None:
-        self._zero.backward(self._zero.forward(self._gradient.div_(self._scale), is_last=True))
+        """Hands the gradient to DeepSpeed, which sums it over the ranks and steps. Then takes the new values back."""
+        self._gradient.div_(self._scale)
+        loss = self._zero.forward(self._gradient, is_last=True)
+        self._zero.backward(loss)
         norm = self._zero.step(lr)
         self._gradient.zero_()
         if norm is not None:  # after a step that it has skipped, DeepSpeed leaves the parameter sharded
@@ -231,7 +270,9 @@ class FlatAdapter:
         return map(self._parts(flat).__getitem__, parameters)
 
     def restore(self, states: Mapping[nn.Parameter, Mapping[str | None, Tensor]], step: int) -> None:
-        flat = {key: torch.cat([states[value][key].flatten() for value in self._trained]) for key in (None, *MOMENTS)}
+        flat = {}
+        for key in (None, *MOMENTS):
+            flat[key] = torch.cat([states[value][key].flatten() for value in self._trained])
         self._zero.restore({self._flat.values: flat}, step)
         self._values.copy_(flat[None])
 

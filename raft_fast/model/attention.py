@@ -7,7 +7,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from raft_fast.families.base import Family
 
 class _Package(NamedTuple):
     module: str
-    generations: range  # of the cards that it is written for, by their major compute capability
+    generations: range  # of the GPUs that it is written for, by their major compute capability
 
 
 _PACKAGES = {
@@ -31,7 +31,7 @@ _PACKAGES = {
 
 
 class Lengths(NamedTuple):
-    """Of the G varlen sequences."""
+    """The lengths of G varlen sequences, as FlashAttention takes them."""
 
     cu_queries: Tensor  # [G + 1] int32
     cu_keys: Tensor
@@ -53,24 +53,28 @@ def why_no_flash_attention(
     backend: str, family: Family, dtype: torch.dtype, device: torch.device, is_named: bool
 ) -> str | None:
     """Returns why that build of FlashAttention cannot run this model here, or None if it can."""
-    if device.type != "cuda" or (generation := torch.cuda.get_device_capability(device)[0]) < 8:
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    if generation < 8:
         return "FlashAttention needs a GPU of compute capability 8.0 or later"
     if dtype == torch.float32:
         return "FlashAttention does not take float32"
     has_softcap = bool(family.softcaps()[0])
     if backend == "torch_varlen":
-        return "only the flash-attn packages have this model's soft cap" if has_softcap else None
+        if has_softcap:
+            return "only the flash-attn packages have this model's soft cap"
+        return None
     if generation not in _PACKAGES[backend].generations:
-        return "it is not written for this card"
+        return "it is not written for this GPU"
     is_capped_at_256 = has_softcap and family.text_config.head_dim > 128
     if backend == "flash_attn_4" and generation >= 10 and is_capped_at_256 and not is_named:
-        return "on this card, only its newest releases have a soft cap at this head size"
+        return "on this GPU, only its newest releases have a soft cap at this head size"
     try:
         parameters = inspect.signature(_varlen_function(backend)).parameters
     except Exception as error:  # a build for another torch or CUTLASS fails in many ways
         return f"it does not import: {type(error).__name__}: {error}"
-    # flash-attn 2.8 ships an early `flash_attn.cute`, which is not FlashAttention 4.
-    return None if "max_seqlen_q" in parameters else "the installed module is an early form, with other arguments"
+    if "max_seqlen_q" not in parameters:  # flash-attn 2.8 ships a `flash_attn.cute` that is not FlashAttention 4
+        return "the installed module is an early form, with other arguments"
+    return None
 
 
 def _varlen_function(backend: str) -> Callable[..., Any]:
@@ -88,14 +92,20 @@ def _torch_varlen() -> tuple[Callable[..., Any], bool]:
 def flash_attention(
     backend: str, query: Tensor, key: Tensor, value: Tensor, lengths: Lengths, scoring: Scoring
 ) -> Tensor:
-    """[tokens, heads, D] in and out."""
+    """Calls that build of FlashAttention. [tokens, heads, D] in and out."""
     states = query.contiguous(), key.contiguous(), value.contiguous()
-    window = (scoring.window - 1 if scoring.window else -1, 0 if scoring.is_causal else -1)
+    keys_before = scoring.window - 1 if scoring.window else -1  # -1 is no limit
+    keys_after = 0 if scoring.is_causal else -1
+    window = keys_before, keys_after
+    options: dict[str, Any] = {}
     if backend == "torch_varlen":
         function, has_keyword = _torch_varlen()
-        # With it set for equal heads, the forward pass would run on FlashAttention and the backward pass on cuDNN.
-        grouping = {"enable_gqa": True} if has_keyword and query.shape[1] != key.shape[1] else {}
-        return function(*states, *lengths, scale=scoring.scale, window_size=window, **grouping)
+        # Set for equal heads, it would run the forward pass on FlashAttention and the backward pass on cuDNN.
+        if has_keyword and query.shape[1] != key.shape[1]:
+            options["enable_gqa"] = True
+        return function(*states, *lengths, scale=scoring.scale, window_size=window, **options)
+    if scoring.window:
+        options["window_size"] = window
     output = _varlen_function(backend)(
         *states,
         cu_seqlens_q=lengths.cu_queries,
@@ -104,19 +114,31 @@ def flash_attention(
         max_seqlen_k=lengths.longest_keys,
         softmax_scale=scoring.scale,
         causal=scoring.is_causal,
-        **({"window_size": window} if scoring.window else {}),
         softcap=scoring.softcap or 0.0,
+        **options,
     )
     return output[0] if isinstance(output, tuple) else output  # some builds add the log-sum-exp
 
 
-def tower_attention(
+def _tokens_first(states: Tensor) -> Tensor:
+    """[1, heads, T, D] -> [T, heads, D]."""
+    return states.squeeze(0).transpose(0, 1)
+
+
+def _heads_first(states: Tensor) -> Tensor:
+    """[T, heads, D] -> [1, heads, T, D]."""
+    return states.transpose(0, 1)[None]
+
+
+def vision_attention(
     backend: str, module: Any, query: Tensor, key: Tensor, value: Tensor, **given: Any
 ) -> tuple[Tensor, None]:
-    """All of a Qwen vision block's windows in one call. With SDPA, transformers makes a call for each."""
-    lengths = Lengths(given["cu_seq_lens_q"], given["cu_seq_lens_k"], *[int(given["max_length_q"])] * 2)
-    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    return flash_attention(backend, query, key, value, lengths, Scoring(given["scaling"], is_causal=False))[None], None
+    """Runs all the windows of a Qwen vision block in one call. With SDPA, transformers makes a call for each."""
+    longest = int(given["max_length_q"])
+    lengths = Lengths(given["cu_seq_lens_q"], given["cu_seq_lens_k"], longest, longest)
+    scoring = Scoring(given["scaling"], is_causal=False)
+    output = flash_attention(backend, _tokens_first(query), _tokens_first(key), _tokens_first(value), lengths, scoring)
+    return output[None], None
 
 
 class _GatherRows(torch.autograd.Function):
@@ -132,41 +154,76 @@ class _GatherRows(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
         [rows] = ctx.saved_tensors
-        return total.index_add_(0, rows.flatten(), gradient.flatten(0, rows.ndim - 1).float()).to(gradient.dtype), None
+        total.index_add_(0, rows.flatten(), gradient.flatten(0, rows.ndim - 1).float())
+        return total.to(gradient.dtype), None
 
 
 def gather_rows(source: Tensor, rows: Tensor) -> Tensor:
-    """`source[rows]`. A repeated row's gradients are summed in float32: bf16 would round the reasoning term away."""
+    """Returns `source[rows]`. A repeated row's gradients are summed in float32, or the reasoning term would be lost."""
     return _GatherRows.apply(source, rows)
 
 
 def _mask(query: Tensor, n_keys: int, window: int | None) -> Tensor:
+    """Returns [queries, keys], true where a segment's query sees a key."""
     n_ancestors = n_keys - len(query)
     mask = query.new_ones(len(query), n_keys, dtype=torch.bool).tril_(n_ancestors)
-    return mask.triu_(n_ancestors - window + 1) if window else mask
+    if window:
+        mask.triu_(n_ancestors - window + 1)
+    return mask
 
 
-def _capped(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """SDPA has no soft cap."""
+def _soft_capped(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Attention written out, since SDPA has no soft cap."""
     assert scoring.softcap and scoring.scale
     grouped = query.unflatten(1, (key.shape[1], -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key) * (scoring.scale / scoring.softcap)
-    scores = (scores.tanh() * scoring.softcap).masked_fill(~_mask(query, len(key), scoring.window), -torch.inf)
-    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1, torch.float32).to(value.dtype), value).flatten(1, 2)
+    scores = scores.tanh() * scoring.softcap
+    scores = scores.masked_fill(~_mask(query, len(key), scoring.window), -torch.inf)
+    weights = scores.softmax(-1, torch.float32).to(value.dtype)
+    return torch.einsum("hgqk,khd->qhgd", weights, value).flatten(1, 2)
 
 
 def _one_segment(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    if scoring.softcap:  # recomputed, since the scores are quadratic in the length
-        return checkpoint(_capped, query, key, value, scoring, use_reentrant=False)
-    # `is_causal` aligns top left, which is right only for a segment without ancestors.
-    mask = _mask(query, len(key), scoring.window) if len(query) < len(key) or scoring.window else None
+    if scoring.softcap:  # checkpointed, since the scores are quadratic in the length
+        return checkpoint(_soft_capped, query, key, value, scoring, use_reentrant=False)
+    mask = None
+    if len(query) < len(key) or scoring.window:  # `is_causal` aligns top left, which suits only a segment at the root
+        mask = _mask(query, len(key), scoring.window)
     if not query.is_cpu:  # torch 2.11's memory-efficient kernel takes no grouped heads, and its fallback is quadratic
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    queries, keys, values = (part.transpose(0, 1)[None] for part in (query, key, value))
+        group_size = query.shape[1] // key.shape[1]
+        key = key.repeat_interleave(group_size, 1)
+        value = value.repeat_interleave(group_size, 1)
     output = nn.functional.scaled_dot_product_attention(
-        queries, keys, values, mask, is_causal=mask is None, scale=scoring.scale, enable_gqa=query.is_cpu
+        _heads_first(query),
+        _heads_first(key),
+        _heads_first(value),
+        mask,
+        is_causal=mask is None,
+        scale=scoring.scale,
+        enable_gqa=query.is_cpu,
     )
-    return output.squeeze(0).transpose(0, 1)
+    return _tokens_first(output)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, backend: str, scoring: Scoring) -> Tensor:
+    """Lets each token of the tree attend to its own path. [T, heads, D] in and out.
+
+    A segment's keys are its own sequence's, in order, so a sliding window over them is that sequence's window.
+    """
+    if len(batch.key_rows) > len(key):
+        key = gather_rows(key, batch.key_rows)
+        value = gather_rows(value, batch.key_rows)
+    lengths = Lengths(batch.cu_query_lengths, batch.cu_key_lengths, max(batch.query_lengths), max(batch.key_lengths))
+    if scoring.window and scoring.window >= lengths.longest_keys:
+        scoring = replace(scoring, window=None)
+    if backend != "sdpa":
+        return flash_attention(backend, query, key, value, lengths, scoring)
+
+    queries = query.split(batch.query_lengths)
+    keys = key.split(batch.key_lengths)
+    values = value.split(batch.key_lengths)
+    outputs = [_one_segment(*segment, scoring) for segment in zip(queries, keys, values, strict=True)]
+    return torch.cat(outputs)
 
 
 @torch.compiler.disable  # the segments change with every batch
@@ -184,18 +241,9 @@ def tree_attention(
     softcap: float | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    """For transformers' `AttentionInterface`: [1, heads, T, D] in, [1, T, heads, D] out.
-
-    A segment's keys are its own sequence's, in order, so a sliding window over them is that sequence's window.
-    """
-    batch = packed_batch
-    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
-    if len(batch.key_rows) > len(key):
-        key, value = gather_rows(key, batch.key_rows), gather_rows(value, batch.key_rows)
-    lengths = Lengths(batch.cu_query_lengths, batch.cu_key_lengths, max(batch.query_lengths), max(batch.key_lengths))
-    window = sliding_window if sliding_window and sliding_window < lengths.longest_keys else None
-    scoring = Scoring(scaling, window=window, softcap=softcap)
-    if attention_backend != "sdpa":
-        return flash_attention(attention_backend, query, key, value, lengths, scoring)[None], None
-    parts = query.split(batch.query_lengths), key.split(batch.key_lengths), value.split(batch.key_lengths)
-    return torch.cat([_one_segment(*segment, scoring) for segment in zip(*parts, strict=True)])[None], None
+    """`attend` for a stock layer, through transformers' `AttentionInterface`: [1, heads, T, D] -> [1, T, heads, D]."""
+    scoring = Scoring(scaling, window=sliding_window, softcap=softcap)
+    query = _tokens_first(query)
+    key = _tokens_first(key)
+    value = _tokens_first(value)
+    return attend(query, key, value, packed_batch, attention_backend, scoring)[None], None

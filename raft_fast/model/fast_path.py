@@ -1,6 +1,6 @@
-"""The table of fast paths, and all that they change in a stock model.
+"""The kernels that each part of a packed model can run on, and how each is patched into a stock model.
 
-Choosing, checking, timing and logging all read `FAST_PATHS`.
+Choosing, checking, timing and logging all read the table `FAST_PATHS`.
 """
 
 import importlib
@@ -17,8 +17,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
-from raft_fast.model.attention import tower_attention, tree_attention, why_no_flash_attention
-from raft_fast.model.layers import fuse_lora, use_liger, use_triton
+from raft_fast.model.attention import tree_attention, vision_attention, why_no_flash_attention
+from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.patches import Patches
 from raft_kernels.backends import why_no_triton
 
@@ -33,11 +33,14 @@ class Kernels:
 
 
 class FastPath(NamedTuple):
-    why_unavailable: Callable[[Family, torch.dtype, torch.device, bool], str | None]  # the last: the user named it
-    switch_on: Callable[[Any, Family, Patches], None] = lambda *_: None  # a loss is an argument of the head instead
+    # Takes the family, the dtype, the device, and whether the user named this path. Returns None if it can run.
+    why_unavailable: Callable[[Family, torch.dtype, torch.device, bool], str | None]
+    # Patches the stock model. A loss has nothing to patch, since it is an argument of the head.
+    switch_on: Callable[[Any, Family, Patches, JoinedMatrices], None] | None = None
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
+    """Returns the transformer layers in a model."""
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
@@ -49,45 +52,66 @@ class _Opaque:
 
 
 def _compiled(layer: nn.Module) -> Any:
-    """All layers share one compilation, in which the number of tokens is a variable. Attention stays outside it."""
-    stock, compiled = layer.forward, torch.compile(layer.forward, dynamic=True)
+    """Returns the layer's compiled forward pass. All layers and lengths share one compilation, without attention."""
+    stock = layer.forward
+    compiled = torch.compile(stock, dynamic=True)
 
     def forward(*arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():  # scoring is too short to repay a compilation of its own
             return stock(*arguments, **keywords)
-        # Or a first length that happened to equal a width would be taken to equal it always.
+        keywords["packed_batch"] = _Opaque(keywords["packed_batch"])
+        # With duck shapes, a first length that happened to equal a width would be taken to equal it always.
         with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            return compiled(*arguments, **keywords | {"packed_batch": _Opaque(keywords["packed_batch"])})
+            return compiled(*arguments, **keywords)
 
     return forward
 
 
-def _use_compiler(model: Any, family: Family, patches: Patches) -> None:
+def _use_compiler(model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
     for layer in layers_of(model.get_decoder()):
         patches.set(layer, "forward", _compiled(layer))
 
 
-def register_tower_attention(backend: str) -> str | None:
-    """Returns the name under which a vision tower finds that build of FlashAttention."""
+def _use_triton(model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
+    from raft_fast.model import decoder  # here, since it imports Triton
+
+    decoder.replace_layers(model.get_decoder(), family, decoder.TritonOps(family.norm_offset), matrices, patches)
+
+
+def _use_liger(model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
+    from raft_fast.model import decoder
+
+    decoder.replace_layers(model.get_decoder(), family, decoder.LigerOps(family.norm_offset), matrices, patches)
+
+
+def register_vision_attention(backend: str) -> str | None:
+    """Returns the name under which a vision encoder finds that build of FlashAttention, or None for SDPA."""
     if backend == "sdpa":
         return None
-    name = f"raft_fast_flash_tower_{backend}"  # transformers passes the windows to a name with "flash" in it
-    AttentionInterface.register(name, partial(tower_attention, backend))
+    name = f"raft_fast_flash_vision_{backend}"  # transformers passes the windows only to a name with "flash" in it
+    AttentionInterface.register(name, partial(vision_attention, backend))
     return name
 
 
-def _use_attention(backend: str, model: Any, family: Family, patches: Patches) -> None:
+def _use_attention(backend: str, model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
     AttentionInterface.register("raft_fast_tree", tree_attention)
     patches.set(model.get_decoder().config, "_attn_implementation", "raft_fast_tree")
-    family.patch(model, patches, register_tower_attention(backend))
+    family.patch(model, patches, register_vision_attention(backend))
 
 
 def _why_no_triton(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
     return why_no_triton(device, may_interpret=is_named)
 
 
+def _why_no_triton_layers(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
+    if not family.layer_classes and not is_named:
+        return "the model's family names no layer class that we may replace"
+    return why_no_triton(device, may_interpret=is_named)
+
+
 def _why_no_liger(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
-    if reason := why_no_triton(device):
+    reason = why_no_triton(device) or _why_no_triton_layers(family, dtype, device, is_named)
+    if reason:
         return reason
     try:
         importlib.import_module("liger_kernel.ops")
@@ -100,10 +124,6 @@ def _flash(backend: str) -> FastPath:
     return FastPath(partial(why_no_flash_attention, backend), partial(_use_attention, backend))
 
 
-def _on_layers(use: Callable[[Any, float, Patches], None]) -> Callable[[Any, Family, Patches], None]:
-    return lambda model, family, patches: use(model.get_decoder(), family.norm_offset, patches)
-
-
 def _runs_anywhere(*_: object) -> None:
     return None
 
@@ -111,27 +131,39 @@ def _runs_anywhere(*_: object) -> None:
 # For each part, the likeliest to be the fastest comes first.
 FAST_PATHS = {
     "attention": {
-        **{name: _flash(name) for name in ("flash_attn_3", "flash_attn_4", "flash_attn", "torch_varlen")},
+        "flash_attn_3": _flash("flash_attn_3"),
+        "flash_attn_4": _flash("flash_attn_4"),
+        "flash_attn": _flash("flash_attn"),
+        "torch_varlen": _flash("torch_varlen"),
         "sdpa": FastPath(_runs_anywhere, partial(_use_attention, "sdpa")),
     },
-    "loss": {"cublas": FastPath(_why_no_triton), "triton": FastPath(_why_no_triton), "torch": FastPath(_runs_anywhere)},
+    "loss": {
+        "cublas": FastPath(_why_no_triton),
+        "triton": FastPath(_why_no_triton),
+        "torch": FastPath(_runs_anywhere),
+    },
     "layers": {
         "compiled": FastPath(_runs_anywhere, _use_compiler),  # only with --compile
-        "triton": FastPath(_why_no_triton, _on_layers(use_triton)),
-        "liger": FastPath(_why_no_liger, _on_layers(use_liger)),
+        "triton": FastPath(_why_no_triton_layers, _use_triton),
+        "liger": FastPath(_why_no_liger, _use_liger),
         "stock": FastPath(_runs_anywhere),
     },
 }
 
 
-def switch_on(model: Any, family: Family, kernels: Kernels, patches: Patches) -> None:
+def switch_on(model: Any, family: Family, kernels: Kernels, patches: Patches, matrices: JoinedMatrices) -> None:
     """Patches the stock `model` to run a `PackedBatch` with those kernels."""
-    fuse_lora(model.get_decoder(), patches)
+    fuse_lora(model.get_decoder(), patches, matrices)
     for part, name in vars(kernels).items():
-        FAST_PATHS[part][name].switch_on(model, family, patches)
+        path = FAST_PATHS[part][name]
+        if path.switch_on:
+            path.switch_on(model, family, patches, matrices)
 
 
 def recompute(layers: list[nn.Module], patches: Patches) -> None:
-    """Activation checkpointing. transformers' own is for all layers or none, and would enclose the compilation."""
+    """Puts those layers under gradient checkpointing.
+
+    transformers' own is for all layers or none, and would enclose the compilation.
+    """
     for layer in layers:
         patches.set(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False))

@@ -2,6 +2,8 @@
 
 import copy
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,12 @@ from transformers.pytorch_utils import Conv1D
 from raft_fast.config import Precision, Quantize, TuningConfig
 from raft_fast.errors import UserError, loading
 from raft_fast.families.base import Family
-from raft_fast.model.quantization import loading_options, set_precision
+from raft_fast.model import quantization
+from raft_fast.model.frozen import fp8_weights
 
 _MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"  # those whose out_proj peft refuses
 _VOCABULARY_WEIGHT = re.compile(r"(embed_tokens|wte|lm_head)(\.base_layer)?\.weight")
+_PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal"  # peft's others read and change the frozen weights
 
 
 def resolve_precision(precision: Precision, device: torch.device) -> torch.dtype:
@@ -26,35 +30,68 @@ def resolve_precision(precision: Precision, device: torch.device) -> torch.dtype
         return getattr(torch, precision)
     if device.type != "cuda":
         return torch.float32
-    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float16
+
+
+def _class_options(family: Family, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "dtype": dtype,
+        "attn_implementation": family.stock_attention,
+        "trust_remote_code": family.trust_remote_code,
+    }
+
+
+def random_model(family: Family, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Returns the family's model for that configuration, with random weights."""
+    with loading(f"the model {family.name}"), device:
+        return family.model_class.from_config(copy.deepcopy(config), **_class_options(family, dtype))
+
+
+def _first_few(names: list[str]) -> str:
+    if len(names) > 3:
+        return f"{', '.join(names[:3])} and {len(names) - 3} more"
+    return ", ".join(names)
+
+
+def _from_pretrained(family: Family, dtype: torch.dtype, options: dict[str, Any]) -> Any:
+    with loading(f"the model {family.name}"):
+        model, report = family.model_class.from_pretrained(
+            family.name,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            use_kernels=False,  # or transformers downloads kernels, which replace ours at each switch to training
+            **_class_options(family, dtype),
+            **options,
+        )
+    # transformers would only warn of these, and fill them with random numbers.
+    missing = set(report["missing_keys"]) | {name for name, *_ in report["mismatched_keys"]}
+    if missing:
+        message = f"{family.name} lacks these weights, or has them in another shape: {_first_few(sorted(missing))}"
+        if report["unexpected_keys"]:
+            message += f"; it has {_first_few(sorted(report['unexpected_keys']))} instead"
+        raise UserError(message)
+    return model
 
 
 def load_stock_model(
     family: Family, dtype: torch.dtype, quantize: Quantize = "none", is_sharded: bool = False, **options: Any
 ) -> Any:
     """Returns the family's model with its real weights. `options` are `from_pretrained`'s."""
-    options |= loading_options(quantize, family, dtype, is_sharded)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and ours always change
-    torch.backends.cudnn.allow_tf32 = False  # or a float32 tower would convolve with three digits
-    with loading(f"the model {family.name}"):
-        # Otherwise transformers downloads kernels, and puts them in our place at each switch to training.
-        options |= _options(family, dtype) | {"use_kernels": False, "ignore_mismatched_sizes": True}
-        model, report = family.model_class.from_pretrained(family.name, output_loading_info=True, **options)
-    # transformers would only warn, and fill them with random numbers.
-    if missing := sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}):
-        unused = f"; it has {_some(sorted(report['unexpected_keys']))} instead" if report["unexpected_keys"] else ""
-        raise UserError(f"{family.name} lacks these weights, or has them in another shape: {_some(missing)}{unused}")
-    return set_precision(model, dtype)
+    if quantization.changes_loading(quantize, family):
+        empty_model = random_model(family, family.config, dtype, torch.device("meta"))
+        options |= quantization.loading_options(empty_model, quantize, family, is_sharded)
+    if quantize != "fp8":
+        return quantization.set_4bit_precision(_from_pretrained(family, dtype, options), dtype)
+    if options.get("device_map") == "auto":
+        return quantization.quantize_to_fp8(_from_pretrained(family, dtype, options), family)
 
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
-
-
-def random_model(family: Family, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """Returns the family's model for that configuration, with random weights."""
-    with loading(f"the model {family.name}"), device:
-        return family.model_class.from_config(copy.deepcopy(config), **_options(family, dtype))
+    # The weights are read on the host and moved a layer at a time, so the device never holds them all unquantised.
+    device = torch.device(options.pop("device_map", {"": "cpu"})[""])
+    quantization.check_fp8_runs(dtype, device)
+    model = quantization.quantize_to_fp8(_from_pretrained(family, dtype, options), family, device)
+    return model.to(device)
 
 
 def computed_buffers(family: Family, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -65,54 +102,84 @@ def computed_buffers(family: Family, dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: value for name, value in model.named_buffers() if name not in stored}
 
 
-def _options(family: Family, dtype: torch.dtype) -> dict[str, Any]:
-    return {
-        "dtype": dtype,
-        "attn_implementation": family.stock_attention,
-        "trust_remote_code": family.trust_remote_code,
-    }
+@contextmanager
+def cudnn_switches() -> Iterator[None]:
+    """Sets two of cuDNN's process-wide switches for a run, and restores them after it."""
+    had_sdp = torch.backends.cuda.cudnn_sdp_enabled()
+    had_tf32 = torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and ours always change
+    torch.backends.cudnn.allow_tf32 = False  # or a float32 vision encoder would convolve with three digits
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(had_sdp)
+        torch.backends.cudnn.allow_tf32 = had_tf32
 
 
 def vision_modules(model: Any) -> set[nn.Module]:
-    """Returns the modules of the tower, and of what joins it to the language model."""
+    """Returns the modules of the vision encoder, and of what joins it to the language model."""
     decoder = model.get_decoder()
     holders = {module for module in model.modules() if decoder in module.modules()}
     return set(model.modules()) - holders - set(decoder.modules()) - {model.get_output_embeddings()}
 
 
 def _linears(model: Any) -> tuple[list[str], list[str]]:
-    """Returns the full names of the language model's linear layers, and of the tower's, whose short ones are alike."""
-    vision, head = vision_modules(model), model.get_output_embeddings()
-    linears = {name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)}
-    language = [name for name, module in linears.items() if module not in vision and module is not head]
-    return language, [name for name, module in linears.items() if module in vision]
+    """Returns the full names of the language model's linear layers, and of the vision encoder's."""
+    in_vision = vision_modules(model)
+    head = model.get_output_embeddings()
+    language = []
+    vision = []
+    for name, module in model.named_modules():
+        if not isinstance(module, nn.Linear | Conv1D) or module is head:
+            continue
+        if module in in_vision:
+            vision.append(name)
+        else:
+            language.append(name)
+    return language, vision
+
+
+def _short_name(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def _takes_lora(model: Any, name: str) -> bool:
     """Some linear layers do more than their product, and Mamba's kernels read the last one's weight directly."""
-    is_more = type(model.get_submodule(name)).__name__.endswith(("Router", "GroupedLinear"))
-    return not is_more and not (model.config.model_type in _MAMBAS and name.endswith("out_proj"))
+    if type(model.get_submodule(name)).__name__.endswith(("Router", "GroupedLinear")):
+        return False
+    return not (model.config.model_type in _MAMBAS and name.endswith("out_proj"))
 
 
-def _new_adapter(model: Any, config: TuningConfig, seed: int) -> Any:
+def _lora_targets(model: Any, config: TuningConfig) -> list[str]:
+    """Returns the full names of the layers that a new adapter changes."""
     language, vision = _linears(model)
     if not language:
         raise UserError(f"{type(model).__name__} is not supported: no linear layer was found in its decoder")
-    linears = [name for name in language if _takes_lora(model, name)] + (vision if config.train_vision else [])
-    kinds = sorted({name.rpartition(".")[2] for name in linears})
-    if unknown := set(config.lora_targets) - set(kinds):
-        raise UserError(f"--lora-targets: cannot adapt {', '.join(sorted(unknown))}; choose from {', '.join(kinds)}")
-    targets = [name for name in linears if name.rpartition(".")[2] in (config.lora_targets or kinds)]
-    # A list of short names, since SGLang takes no pattern. peft would find them elsewhere too, as in the tower.
-    short_names = sorted({name.rpartition(".")[2] for name in targets})
-    others = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short_names} - set(targets)
-    patterns = sorted({re.sub(r"\\\.\d+(?=\\\.)", r"\\.\\d+", re.escape(name)) for name in others})
+    linears = [name for name in language if _takes_lora(model, name)]
+    if config.train_vision:
+        linears += vision
+    kinds = sorted(set(map(_short_name, linears)))
+    unknown = sorted(set(config.lora_targets) - set(kinds))
+    if unknown:
+        raise UserError(f"--lora-targets: cannot adapt {', '.join(unknown)}; choose from {', '.join(kinds)}")
+    return [name for name in linears if _short_name(name) in (config.lora_targets or kinds)]
+
+
+def _new_adapter(model: Any, config: TuningConfig, seed: int) -> Any:
+    targets = _lora_targets(model, config)
+    # The targets are listed by short name, since SGLang takes no pattern. Other layers of those names are excluded.
+    short_names = sorted(set(map(_short_name, targets)))
+    excluded = set()
+    for name, _ in model.named_modules():
+        if _short_name(name) in short_names and name not in targets:
+            for_any_layer_number = re.sub(r"\\\.\d+(?=\\\.)", r"\\.\\d+", re.escape(name))
+            excluded.add(for_any_layer_number)
     lora = LoraConfig(
         r=config.lora_rank,
         lora_alpha=config.lora_alpha,
         lora_dropout=config.lora_dropout,
         target_modules=short_names,
-        exclude_modules="|".join(patterns) or None,
+        exclude_modules="|".join(sorted(excluded)) or None,
         fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
         task_type="CAUSAL_LM",
     )
@@ -122,7 +189,7 @@ def _new_adapter(model: Any, config: TuningConfig, seed: int) -> Any:
 
 
 def _fit_vocabulary(model: Any, folder: Path) -> None:
-    """An adapter whose author added tokens holds the embeddings or the head at their new size."""
+    """Resizes the model for an adapter whose author added tokens, and saved the embeddings or the head with it."""
     with safe_open(folder / "adapter_model.safetensors", "pt") as weights:
         names = filter(_VOCABULARY_WEIGHT.search, weights.keys())
         sizes = {weights.get_slice(name).get_shape()[0] for name in names}
@@ -130,42 +197,72 @@ def _fit_vocabulary(model: Any, folder: Path) -> None:
         model.resize_token_embeddings(size, mean_resizing=False)
 
 
+def check_adapter_kind(lora: Any, name: object, in_fp8: bool = False) -> None:
+    """Raises a UserError for a peft configuration whose adapter we would score wrongly."""
+    if not isinstance(lora, LoraConfig):
+        raise UserError(f"{name}: only LoRA adapters are supported")
+    if lora.alora_invocation_tokens:
+        raise UserError(
+            f"{name}: activated LoRA (alora_invocation_tokens) is not supported: "
+            "it changes only part of each sequence, so it can be neither packed nor merged"
+        )
+    if in_fp8 and lora.use_dora:
+        raise UserError(f"{name}: DoRA does not work with --quantize fp8; pass --quantize none")
+    if in_fp8 and lora.init_lora_weights not in _PLAIN_INITS:
+        raise UserError(
+            f"{name}: init_lora_weights={lora.init_lora_weights!r} changes the frozen weights, "
+            "so it does not work with --quantize fp8; pass --quantize none"
+        )
+
+
+def _load_adapter_weights(adapted: Any, folder: Path) -> None:
+    """`PeftModel.from_pretrained` would only warn of weights that it did not find."""
+    try:
+        keys = adapted.load_adapter(str(folder), "default", is_trainable=True, torch_device="cpu")
+        # With added tokens, peft saves a second copy of each saved module, and does not read it back.
+        misfits = keys.missing_keys + [key for key in keys.unexpected_keys if ".modules_to_save." not in key]
+    except RuntimeError as error:
+        misfits = str(error).splitlines()[-1:]
+    if misfits:
+        raise UserError(f"{folder}: the adapter does not fit this model: {misfits[0].strip()}")
+
+
+def _check_trainable(model: Any, language: list[str], vision: list[str], folder: Path, config: TuningConfig) -> None:
+    """Raises a UserError unless the loaded adapter trains just what the settings train."""
+    trained = {name.partition(".lora_")[0] for name, value in model.named_parameters() if value.requires_grad}
+    others = sorted(name for name in trained - {*language, *vision} if ".experts" not in name)
+    if others:
+        raise UserError(
+            f"{folder}: the adapter trains {others[0]}, so it can be evaluated and exported, but not trained on"
+        )
+    has_vision = not trained.isdisjoint(vision)
+    if has_vision and not config.train_vision:
+        raise UserError(f"{folder}: the adapter has vision layers; pass --train-vision")
+    if config.train_vision and not has_vision:
+        raise UserError(f"{folder}: the adapter has no vision layers; leave out --train-vision")
+
+
 def _saved_adapter(model: Any, folder: Path, config: TuningConfig | None) -> Any:
     language, vision = _linears(model)
     with loading(f"the adapter {folder}"):
         lora = PeftConfig.from_pretrained(str(folder))
-        if not isinstance(lora, LoraConfig):
-            raise UserError(f"{folder}: only LoRA adapters are supported")
+        check_adapter_kind(lora, folder, in_fp8=bool(fp8_weights(model)))
         if config and lora.use_dora:
             raise UserError(f"{folder}: a DoRA adapter can be evaluated and exported, but not trained on")
         _fit_vocabulary(model, folder)
         lora.inference_mode = False
         adapted = get_peft_model(model, lora)
-        try:  # not PeftModel.from_pretrained, which only warns of weights that it did not find
-            keys = adapted.load_adapter(str(folder), "default", is_trainable=True, torch_device="cpu")
-            # With added tokens, peft saves a second copy of each saved module, and does not read it back.
-            misfits = keys.missing_keys + [key for key in keys.unexpected_keys if ".modules_to_save." not in key]
-        except RuntimeError as error:
-            misfits = str(error).splitlines()[-1:]
-    if misfits:
-        raise UserError(f"{folder}: the adapter does not fit this model: {misfits[0].strip()}")
+        _load_adapter_weights(adapted, folder)
     if not config:
         return adapted.requires_grad_(False)
-    layers = {name.partition(".lora_")[0] for name, value in model.named_parameters() if value.requires_grad}
-    if others := sorted(name for name in layers - {*language, *vision} if ".experts" not in name):
-        raise UserError(
-            f"{folder}: the adapter trains {others[0]}, so it can be evaluated and exported, but not trained on"
-        )
-    if config.train_vision == layers.isdisjoint(vision):
-        advice = "has no vision layers; leave out" if config.train_vision else "has vision layers; pass"
-        raise UserError(f"{folder}: the adapter {advice} --train-vision")
+    _check_trainable(model, language, vision, folder, config)
     return adapted
 
 
 def adapt(model: Any, adapter: Path | None, tuning: TuningConfig | None = None, seed: int = 0) -> Any:
     """Returns the stock model, inside a `PeftModel` if it has an adapter. Only what trains requires a gradient.
 
-    Without `tuning`, it is for inference.
+    Without `tuning`, the model is for inference.
     """
     if adapter:
         return _saved_adapter(model, adapter, tuning)

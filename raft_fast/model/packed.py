@@ -10,6 +10,7 @@ from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
 from raft_fast.model.attention import gather_rows
 from raft_fast.model.fast_path import Kernels, switch_on
+from raft_fast.model.lora import JoinedMatrices
 from raft_fast.model.scoring import FusedHead, ScoringModel, is_plain_head, logprobs_of
 
 _HEAD_PARTS = 8  # a fixed number, since sharded ranks must call the head equally often
@@ -23,44 +24,53 @@ class AdaptedHead(nn.Module):
         self.head = head
 
     def forward(self, hidden: Tensor, targets: Tensor, softcap: float | None, **_: Any) -> Tensor:
-        parts = []
+        logprobs = []
         for states, ids in zip(hidden.tensor_split(_HEAD_PARTS), targets.tensor_split(_HEAD_PARTS), strict=True):
             logits = self.head(states).float()
-            parts.append(logprobs_of(softcap * (logits / softcap).tanh() if softcap else logits, ids))
-        return torch.cat(parts)
+            if softcap:
+                logits = softcap * (logits / softcap).tanh()
+            logprobs.append(logprobs_of(logits, ids))
+        return torch.cat(logprobs)
 
 
 class PackedModel(ScoringModel):
+    """Runs the whole prefix tree as one sequence, in which attention follows each token's own path."""
+
     def __init__(self, adapted: Any, family: Family, kernels: Kernels, image_cache_bytes: int = 0) -> None:
         super().__init__(adapted, family, kernels, image_cache_bytes)
         head = self.stock.get_output_embeddings()
         self.head = FusedHead(head) if is_plain_head(head) else AdaptedHead(head)
-        switch_on(self.stock, family, kernels, self.patches)
+        self.lora_matrices = JoinedMatrices()
+        switch_on(self.stock, family, kernels, self.patches, self.lora_matrices)
 
     def forward(self, batch: PackedBatch) -> Tensor:
-        hidden = self.stock.get_decoder()(
+        """Returns the log-probabilities [N] of the batch's targets."""
+        output = self.stock.get_decoder()(
             **self._embed(batch),
             position_ids=batch.positions.unsqueeze(-2),
             use_cache=False,
             packed_batch=batch,
             attention_backend=self.kernels.attention,
-        ).last_hidden_state
-        predictors = gather_rows(hidden.squeeze(0), batch.predictor_rows)
-        return self.head(predictors, batch.targets, backend=self.kernels.loss, softcap=self.family.softcaps()[1])
+        )
+        predictors = gather_rows(output.last_hidden_state.squeeze(0), batch.predictor_rows)
+        _, softcap = self.family.softcaps()
+        return self.head(predictors, batch.targets, backend=self.kernels.loss, softcap=softcap)
 
     def _embed(self, batch: PackedBatch) -> dict[str, Any]:
+        """Returns the decoder's inputs: the tokens' embeddings, with image features in the placeholders' rows."""
         embeddings = self.stock.get_input_embeddings()(batch.tokens)[None]
-        if self.images and (batch.images or batch.pixels):
-            features = self.images.rows(self.stock, batch.images, batch.pixels, batch.tokens.device)
-            return self.images.family.decoder_inputs(
-                embeddings, batch.image_rows, gather_rows(features, batch.feature_rows).to(embeddings.dtype)
-            )
-        return {"inputs_embeds": embeddings}
+        if not self.images or not (batch.images or batch.pixels):
+            return {"inputs_embeds": embeddings}
+        features = self.images.rows(self.stock, batch.images, batch.pixels, batch.tokens.device)
+        features = gather_rows(features, batch.feature_rows).to(embeddings.dtype)
+        return self.images.family.decoder_inputs(embeddings, batch.image_rows, features)
 
     def stock_logprobs(self, sequence: TokenSequence, device: torch.device) -> Tensor:
         """Returns the reply's log-probabilities from the model's own layers, attention, positions and head."""
-        tokens, n_scored = torch.from_numpy(sequence.tokens), len(sequence.reply)
-        inputs = {name: value.to(device) for name, value in self.family.stock_inputs(tokens, sequence.images).items()}
+        tokens = torch.from_numpy(sequence.tokens)
+        n_scored = len(sequence.reply)
+        inputs = self.family.stock_inputs(tokens, sequence.images)
+        inputs = {name: value.to(device) for name, value in inputs.items()}
         with self.patches.lifted():
             logits = self.stock(**inputs, use_cache=False, logits_to_keep=n_scored + 1).logits[0, :-1]
         return logprobs_of(logits, tokens[-n_scored:].to(device))

@@ -1,4 +1,4 @@
-"""The card chooses the kernels. On a CPU, its candidates are stand-ins, or run in Triton's interpreter."""
+"""The GPU chooses the kernels. On a CPU, its candidates are stand-ins, or run in Triton's interpreter."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ from raft_fast.inputs import read_inputs
 from raft_fast.model import attention, fast_path
 from raft_fast.model.fast_path import FastPath, Kernels
 from raft_fast.training import loop
-from raft_kernels import swiglu
+from raft_kernels import mlp
 from reference import tiny
 from tests.model.test_attention import MODULES, documented_flash_attn, family_with, use_stand_ins
 
@@ -53,11 +53,11 @@ EARLY_CUTE = {"flash_attn_4": SimpleNamespace(flash_attn_varlen_func=lambda q, k
     ("capability", "dtype", "installed", "family", "expected", "reason"),
     [
         ((9, 0), torch.bfloat16, ALL, family_with(False), "flash_attn_3", ""),
-        ((10, 0), torch.bfloat16, ALL, family_with(True), "flash_attn_4", "not written for this card"),
+        ((10, 0), torch.bfloat16, ALL, family_with(True), "flash_attn_4", "not written for this GPU"),
         ((10, 0), torch.bfloat16, ALL, family_with(True, 256), "flash_attn", "soft cap at this head size"),
         ((10, 0), torch.bfloat16, ALL | EARLY_CUTE, family_with(False), "flash_attn", "an early form"),
         ((10, 0), torch.bfloat16, ALL | {"flash_attn_4": object()}, family_with(False), "flash_attn", "AttributeError"),
-        ((8, 0), torch.bfloat16, ALL, family_with(True), "flash_attn", "not written for this card"),
+        ((8, 0), torch.bfloat16, ALL, family_with(True), "flash_attn", "not written for this GPU"),
         (
             (9, 0),
             torch.bfloat16,
@@ -85,7 +85,7 @@ def test_a_back_end_that_was_asked_for_is_never_replaced(monkeypatch):
 class MadeUpTrial:
     """Each candidate for the layers takes so many milliseconds, or raises."""
 
-    batch, workload, sharing, dtype = True, "made up", "all", torch.float32
+    batch, workload, sharing, dtype, quantize = True, "made up", "all", torch.float32, "none"
 
     def __init__(self, **outcomes):
         self.outcomes, self.timed = outcomes, []
@@ -149,8 +149,11 @@ def settings(tiny_model, tmp_path):
 
 @pytest.fixture
 def wrong_mlp(monkeypatch):
-    right = swiglu._backward
-    monkeypatch.setattr(swiglu, "_backward", lambda *given: (*right(*given)[:3], 1.1 * right(*given)[3]))
+    def wrong(*given, right=mlp.swiglu_backward):
+        grad_low_rank, grad_inner = right(*given)
+        return grad_low_rank, 1.1 * grad_inner
+
+    monkeypatch.setattr(mlp, "swiglu_backward", wrong)
 
 
 def test_a_named_kernel_that_disagrees_is_an_error(settings, train_here, wrong_mlp):
@@ -161,7 +164,7 @@ def test_a_named_kernel_that_disagrees_is_an_error(settings, train_here, wrong_m
 def test_a_run_drops_a_wrong_kernel_times_the_others_and_keeps_its_choice_over_a_resume(
     settings, train_here, wrong_mlp, monkeypatch, caplog
 ):
-    def use_slow_layers(model, family, patches):
+    def use_slow_layers(model, family, patches, matrices):
         stock = model.get_decoder().norm.forward
         patches.set(model.get_decoder().norm, "forward", lambda x: clock.append(1) or stock(x))
 
@@ -193,8 +196,8 @@ def test_the_check_has_an_image_and_covers_a_tower_that_trains(settings, ranks, 
         return output, None
 
     use_stand_ins(monkeypatch)
-    right = attention.tower_attention
-    monkeypatch.setattr(fast_path, "tower_attention", wrong_over_a_whole_image)
+    right = attention.vision_attention
+    monkeypatch.setattr(fast_path, "vision_attention", wrong_over_a_whole_image)
     config = TrainConfig(**settings, train_vision=train_vision)
     inputs = read_inputs(config)
     trial = Trial(inputs.encoder, inputs.training, config, torch.device("cpu"), timed=0)

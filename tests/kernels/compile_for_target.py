@@ -1,4 +1,4 @@
-"""Compiles every kernel that can be launched on one card, with no GPU, and prints what was built as JSON.
+"""Compiles every kernel that can be launched on one GPU, with no GPU, and prints what was built as JSON.
 
 It is a program of its own because the interpreter, once switched on, replaces the compiler for the whole process.
 The launches are the package's own: only the driver and the clock are replaced, and kernels are built but not started.
@@ -19,10 +19,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from raft_kernels import backends, raft_loss, tile_triton, tuning
-from raft_kernels.lora import Projection
+from raft_kernels.fp8_triton import quantize_rows
+from raft_kernels.frozen import PlainWeight
+from raft_kernels.lora import Lora
+from raft_kernels.mlp import join_mlp, lora_mlp
 from raft_kernels.rms_norm import rms_norm
 from raft_kernels.rotary import rotate
-from raft_kernels.swiglu import lora_mlp, swiglu
+from raft_kernels.swiglu import swiglu
 
 HIDDEN, MLP, HEADS, HEAD = 3584, 18_944, 28, 128
 # Padded, the three adapters then have 16, 32 and 64. float16 has the blocks of bf16, and float32 one shape for all.
@@ -42,6 +45,7 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "products": sorted(set(re.findall(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)", ptx))),
         "copy_bytes": sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared.*\], (\w+)", ptx)}),
+        "casts_to_fp8": "e4m3x2" in ptx,
         "has_wide_loads": bool(re.search(r"ld\.global[.\w:]*\.v(4\.[bf]32|2\.b64)", ptx)),
     }
 
@@ -56,25 +60,43 @@ def run_loss(dtype, n_rows=6, vocabulary=256, reward="log_odds", trained=True, m
         (output.loss + output.sft_loss).backward()  # which recomputes the tiles
 
 
+def tensor(dtype, *shape, trains=True):
+    """On the meta device, which spares a CPU the frozen products."""
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trains)
+
+
+def run_mlp(x, rank, is_joined=False):
+    shapes = [(MLP, HIDDEN), (MLP, HIDDEN), (HIDDEN, MLP)]
+    loras = [Lora(tensor(x.dtype, rank, inputs), tensor(x.dtype, outputs, rank)) for outputs, inputs in shapes]
+    shapes = [(2 * MLP, HIDDEN), (HIDDEN, MLP)] if is_joined else shapes
+    weights = [PlainWeight(tensor(x.dtype, *shape, trains=False), None, shape[0]) for shape in shapes]
+    return lora_mlp(x, join_mlp(weights, *loras, x.dtype))
+
+
 def run_layers(dtype, ranks, n_rows=3):
-    """On meta tensors, which spare a CPU the frozen products."""
-
-    def tensor(*shape, trains=True):
-        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trains)
-
-    def projection(outputs, inputs, rank):
-        return Projection(tensor(outputs, inputs, trains=False), None, tensor(rank, inputs), tensor(outputs, rank))
-
-    stream, weight, angles = tensor(n_rows, HIDDEN), tensor(HIDDEN, trains=False), tensor(1, n_rows, HEAD, trains=False)
-    heads = tensor(1, HEADS, n_rows, HEAD)
+    stream, heads = tensor(dtype, n_rows, HIDDEN), tensor(dtype, n_rows, HEADS, HEAD)
+    weight, angles = tensor(dtype, HIDDEN, trains=False), tensor(dtype, n_rows, HEAD, trains=False)
     outputs = [
-        *(lora_mlp(stream, *[projection(MLP, HIDDEN, rank)] * 2, projection(HIDDEN, MLP, rank)) for rank in ranks),
-        swiglu(tensor(n_rows, MLP), tensor(n_rows, MLP)),
-        *rms_norm(stream, weight, 1e-6, update=stream),
-        rms_norm(heads, weight[:HEAD], 1e-6)[0],
+        *(run_mlp(stream, rank) for rank in ranks),
+        swiglu(tensor(dtype, n_rows, MLP), tensor(dtype, n_rows, MLP)),
+        *rms_norm(stream, weight, 1e-6, update=stream)[:2],
+        rms_norm(heads, weight[:HEAD], 1e-6).output,
         *rotate(heads, heads, angles, angles),
     ]
     sum(output.sum() for output in outputs).backward()
+
+
+def run_fp8_layers(n_rows=3):
+    """What a layer launches only in FP8: the quantising kernels, and the others on slices of joined products."""
+    dtype = torch.bfloat16
+    stream, weight = tensor(dtype, n_rows, HIDDEN), tensor(dtype, HIDDEN, trains=False)
+    for update in (None, stream):
+        rms_norm(stream, weight, 1e-6, update=update, with_fp8=True)
+    for width in (HIDDEN, (HEADS + 8) * HEAD, MLP, 2 * MLP):
+        quantize_rows(tensor(dtype, n_rows, width))
+    heads, angles = tensor(dtype, n_rows, HEADS + 8, HEAD), tensor(dtype, n_rows, HEAD, trains=False)
+    rotate(heads[:, :HEADS], heads[:, HEADS : HEADS + 4], angles, angles)
+    run_mlp(stream, 4, is_joined=True).sum().backward()
 
 
 def main(architecture):
@@ -109,6 +131,11 @@ def main(architecture):
             run_layers(dtype, [rank])
             record(dtype, f"layers, rank {rank}")
 
+    has_fp8 = architecture >= 89
+    if has_fp8:
+        run_fp8_layers()
+        record(torch.bfloat16, "fp8")
+
     run_loss(torch.bfloat16)
     first_timings = tuning.do_bench.call_count
     for n_rows, vocabulary in ((1, 1), (16, 257), (17, 4096), (300, 1000)):
@@ -118,6 +145,8 @@ def main(architecture):
         run_loss(torch.bfloat16, n_rows, vocabulary, bias=bias, logit_scale=0.5, softcap=30)
         run_loss(torch.bfloat16, n_rows, vocabulary, bias=bias, backend="cublas")
         run_layers(torch.bfloat16, [1, 5], n_rows)
+        if has_fp8:
+            run_fp8_layers(n_rows)
     report = {
         "builds": list(builds.values()),
         "first_timings": first_timings,

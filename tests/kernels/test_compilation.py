@@ -12,15 +12,15 @@ LAYER_KERNELS = {f"_{name}_{way}_kernel" for name in ("swiglu", "norm") for way 
 LAYER_KERNELS |= {"_rotate_kernel"}
 KERNELS = PRODUCT_KERNELS | LAYER_KERNELS | {"_merge_kernel", "_terms_kernel", "_token_gradients_kernel"}
 # architecture: kilobytes of shared memory for a block, and the tensor cores' instruction
-CARDS = {
+GPUS = {
     80: (163, "mma.sync"),  # A100
-    86: (99, "mma.sync"),  # RTX 3090; the RTX 4090 runs the same instructions under the same limits
+    89: (99, "mma.sync"),  # RTX 4090; but for FP8, the RTX 3090 runs the same instructions under the same limits
     90: (227, "wgmma.mma_async"),  # H100
     100: (227, "tcgen05.mma"),  # B200
     120: (99, "mma.sync"),  # RTX 5090
 }
 
-pytestmark = pytest.mark.parametrize("architecture", CARDS)
+pytestmark = pytest.mark.parametrize("architecture", GPUS)
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +35,22 @@ def reports(pytestconfig):
         return json.loads(result.stdout)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(CARDS, pool.map(compile_for, CARDS), strict=True))
+        return dict(zip(GPUS, pool.map(compile_for, GPUS), strict=True))
 
 
-def test_every_configuration_fits_the_card_and_spills_nothing(reports, architecture):
+def fp8_kernels(architecture):
+    return {"_quantize_kernel"} if architecture >= 89 else set()
+
+
+def test_fp8_is_written_with_the_gpus_own_cast(reports, architecture):
+    casting = {build["kernel"] for build in reports[architecture]["builds"] if build["casts_to_fp8"]}
+    assert casting == ({"_quantize_kernel", "_norm_forward_kernel"} if architecture >= 89 else set())
+
+
+def test_every_configuration_fits_the_gpu_and_spills_nothing(reports, architecture):
     builds = reports[architecture]["builds"]
-    assert {build["kernel"] for build in builds} == KERNELS
-    assert [build for build in builds if build["shared_bytes"] > CARDS[architecture][0] * 1024] == []
+    assert {build["kernel"] for build in builds} == KERNELS | fp8_kernels(architecture)
+    assert [build for build in builds if build["shared_bytes"] > GPUS[architecture][0] * 1024] == []
     assert [build for build in builds if build["spilled_bytes"]] == []
 
 
@@ -49,13 +58,14 @@ def test_half_precision_products_use_the_tensor_cores_and_16_byte_loads(reports,
     builds = reports[architecture]["builds"]
     products = [build for build in builds if build["kernel"] in PRODUCT_KERNELS and "16" in build["dtype"]]
     products = [build for build in products if build["kind"] != "cublas"]
-    assert {(*build["products"], *build["copy_bytes"]) for build in products} == {(CARDS[architecture][1], 16)}
+    assert {(*build["products"], *build["copy_bytes"]) for build in products} == {(GPUS[architecture][1], 16)}
 
 
 def test_the_layers_and_the_epilogue_load_16_bytes_at_once(reports, architecture):
     builds = [build for build in reports[architecture]["builds"] if "16" in build["dtype"]]
-    streaming = [build for build in builds if build["kernel"] in LAYER_KERNELS or build["kind"] == "cublas"]
-    assert {build["kernel"] for build in streaming} == LAYER_KERNELS | PRODUCT_KERNELS
+    layer_kernels = LAYER_KERNELS | fp8_kernels(architecture)
+    streaming = [build for build in builds if build["kernel"] in layer_kernels or build["kind"] == "cublas"]
+    assert {build["kernel"] for build in streaming} == layer_kernels | PRODUCT_KERNELS
     assert [build for build in streaming if not build["has_wide_loads"] and 16 not in build["copy_bytes"]] == []
 
 

@@ -1,14 +1,18 @@
 """The layers' kernels against the same formulas in float64, in values and gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from raft_kernels import swiglu as swiglu_kernels
-from raft_kernels.lora import Projection, lora_linears
+from raft_kernels.frozen import PlainWeight
+from raft_kernels.lora import Lora, join_projection, lora_linears
+from raft_kernels.mlp import join_mlp, lora_mlp
 from raft_kernels.rms_norm import rms_norm
 from raft_kernels.rotary import rotate
-from raft_kernels.swiglu import lora_mlp, swiglu
+from raft_kernels.swiglu import swiglu
 from reference.loss import DEVICE, relative_error
 
 # The interpreter cannot multiply bf16.
@@ -53,8 +57,23 @@ def assert_matches_float64(fused, plain, inputs):
         assert relative_error(ours, truth) < max(2e-6, 2 * relative_error(eager, truth))
 
 
-def fused_mlp(x, *matrices):
-    return lora_mlp(x, *(Projection(*matrices[start : start + 4]) for start in (0, 4, 8)))
+def parts(matrices, n_joined=0):
+    """The frozen weights and the adapters, from four matrices a layer. The first `n_joined` layers share a weight."""
+    frozen = list(zip(matrices[0::4], matrices[1::4], strict=True))
+    if n_joined:
+        weights, biases = zip(*frozen[:n_joined], strict=True)
+        frozen[:n_joined] = [(torch.cat(weights), None if biases[0] is None else torch.cat(biases))]
+    weights = [PlainWeight(weight, bias, len(weight)) for weight, bias in frozen]
+    return weights, list(map(Lora, matrices[2::4], matrices[3::4]))
+
+
+def fused_mlp(x, *matrices, n_joined=0):
+    weights, loras = parts(matrices, n_joined)
+    return lora_mlp(x[0], join_mlp(weights, *loras, x.dtype))[None]
+
+
+def fused_linears(x, *matrices, n_joined=0):
+    return lora_linears(x, join_projection(*parts(matrices, n_joined), x.dtype))
 
 
 def plain_mlp(x, *matrices):
@@ -82,7 +101,13 @@ def test_the_mlp(dtype, n_rows, width, ranks, bias):
     assert_matches_float64(fused_mlp, plain_mlp, mlp_inputs(n_rows, width, ranks, dtype, bias))
 
 
-def test_the_mlp_in_the_blocks_that_a_card_takes(dtype, monkeypatch):
+@pytest.mark.parametrize("n_rows", [1, 270])
+def test_the_mlp_with_gate_and_up_in_one_weight(dtype, n_rows):
+    inputs = mlp_inputs(n_rows, 150, (4, 4, 4), dtype, bias=True)
+    assert_matches_float64(partial(fused_mlp, n_joined=2), plain_mlp, inputs)
+
+
+def test_the_mlp_in_the_blocks_that_a_gpu_takes(dtype, monkeypatch):
     """The interpreter otherwise takes larger ones."""
     monkeypatch.setattr(swiglu_kernels, "_is_interpreted", lambda: False)
     assert_matches_float64(fused_mlp, plain_mlp, mlp_inputs(70, 70 if dtype.itemsize == 2 else 20, (4, 4, 4), dtype))
@@ -97,26 +122,28 @@ def test_the_mlp_saves_gate_and_up_but_no_hidden_activation_and_sums_the_adapter
 
 
 def test_swiglu_alone(dtype):
-    inputs = [random(2, 260, 300, dtype=dtype, scale=scale) for scale in (5.0, 1.0)]
+    inputs = [random(520, 300, dtype=dtype, scale=scale) for scale in (5.0, 1.0)]
     assert_matches_float64(swiglu, lambda gate, up: F.silu(gate) * up, inputs)
 
 
-@pytest.mark.parametrize("ranks", [(4, 4, 4), (3, 0, 130)])
+@pytest.mark.parametrize("ranks", [(4, 4, 4), (3, 0, 130), (0, 0, 0)])
 def test_projections_that_share_an_input(dtype, ranks):
     matrices = [
         each for width, rank in zip((48, 8, 8), ranks, strict=True) for each in projection(width, 24, rank, dtype)
     ]
-    assert_matches_float64(
-        lambda x, *all: lora_linears(x, [Projection(*all[start : start + 4]) for start in (0, 4, 8)]),
-        lambda x, *all: [plain_linear(x, *all[start : start + 4]) for start in (0, 4, 8)],
-        [random(2, 30, 24, dtype=dtype), *matrices],
-    )
+
+    def plain(x, *all):
+        return [plain_linear(x, *all[start : start + 4]) for start in (0, 4, 8)]
+
+    inputs = [random(2, 30, 24, dtype=dtype), *matrices]
+    assert_matches_float64(fused_linears, plain, inputs)
+    assert_matches_float64(partial(fused_linears, n_joined=3), lambda *all: torch.cat(plain(*all), -1), inputs)
 
 
 def test_every_lora_product_has_rows_of_whole_16_bytes(dtype):
     inputs = [random(30, 24, dtype=dtype), *projection(48, 24, 3, dtype)]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        results(lambda x, *matrices: lora_linears(x, [Projection(*matrices)]), inputs)
+        results(fused_linears, inputs)
     products = [event.input_shapes for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
     assert {size for shapes in products for shape in shapes for size in shape} == {30, 24, 48, 16 // dtype.itemsize}
 
@@ -139,13 +166,13 @@ def test_the_norm_and_its_residual_sum(dtype, shape, offset, has_update):
 
 
 @pytest.mark.parametrize("size", [16, 80])
-def test_the_rotation(dtype, size):
+def test_rope_on_slices_of_a_wider_product_and_on_other_layouts(dtype, size):
     def plain(query, key, cos, sin):
         return [
             x * cos[:, None] + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin[:, None]
             for x in (query, key)
         ]
 
-    angles = random(1, 50, size // 2, scale=3.0, trains=False).repeat(1, 1, 2)
-    states = [random(2, 50, 6, size, dtype=dtype).transpose(1, 2), random(2, 2, 50, size, dtype=dtype)]
+    angles = random(50, size // 2, scale=3.0, trains=False).repeat(1, 2)
+    states = [random(50, 9, size + 8, dtype=dtype)[:, 1:7, :size], random(2, 50, size, dtype=dtype).transpose(0, 1)]
     assert_matches_float64(rotate, plain, [*states, angles.cos().to(dtype), angles.sin().to(dtype)])

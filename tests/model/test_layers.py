@@ -1,12 +1,18 @@
 import copy
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModel
 
-from raft_fast.model.layers import fuse_lora, use_liger, use_triton
+from raft_fast.batch.tokenize import TokenSequence
+from raft_fast.batch.tree import pack
+from raft_fast.families import packed_families
+from raft_fast.families.llama import Llama
+from raft_fast.model.decoder import TritonOps, replace_layers
+from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.patches import Patches
 from reference.loss import DEVICE, relative_error
 
@@ -51,20 +57,31 @@ def test_bf16_errs_no_more_than_peft_under_autocast_and_gradients_are_float32(de
 
 
 def decoders(family="qwen2", adapter="default", change=None, **options):
-    """A stock decoder with peft's layers, and a copy with our Triton kernels."""
+    """A stock decoder with peft's layers, and a copy with our layer and its Triton kernels."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = AutoConfig.for_model(
         family, vocab_size=9, num_hidden_layers=1, pad_token_id=0, initializer_range=0.3, **sizes
     )
+    config.update(options.pop("config", {}))
     lora = LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | options)
     stock = get_peft_model(AutoModel.from_config(config), lora, adapter).to(DEVICE).train()
     if change:
         change(stock)
     fused = copy.deepcopy(stock)
-    fuse_lora(fused, Patches())
-    use_triton(fused.get_base_model(), 0.0, Patches())
+    fused.matrices = JoinedMatrices()
+    fuse_lora(fused, Patches(), fused.matrices)
+    its_family = object.__new__(packed_families().get(family, Llama))  # without a tokenizer
+    replace_layers(fused.get_base_model(), its_family, TritonOps(0.0), fused.matrices, Patches())
     return stock, fused
+
+
+ONE_SEQUENCE = pack([TokenSequence(np.zeros(12, int), np.arange(12), prompt_length=1, is_trace=False)], "none")
+
+
+def run_decoder(model, inputs):
+    packed = {"packed_batch": ONE_SEQUENCE.to(DEVICE), "attention_backend": "sdpa"}
+    return model(inputs_embeds=inputs, use_cache=False, **packed).last_hidden_state
 
 
 def decoder_results(model):
@@ -72,7 +89,7 @@ def decoder_results(model):
     torch.manual_seed(1)
     inputs, upstream = torch.randn(2, 1, 11, 32).to(DEVICE)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        output = model(inputs_embeds=inputs.requires_grad_(), use_cache=False).last_hidden_state
+        output = run_decoder(model, inputs.requires_grad_())
     leaves = [inputs, *(parameter for parameter in model.parameters() if parameter.requires_grad)]
     gradients = torch.autograd.grad(output, leaves, upstream, materialize_grads=True)
     return [output, *gradients], Counter(event.name for event in profile.events())
@@ -104,11 +121,12 @@ LAYER_CASES = {
     "two adapters": ({"change": second_adapter}, (0, 1, 5)),
     "merged": ({"change": lambda model: model.merge_adapter()}, (0, 1, 0)),
     "every weight trains": ({"change": lambda model: model.requires_grad_(True)}, (0, 1, 0)),
-    "one product for gate and up": ({"family": "phi3"}, (0, 0, 4)),
-    "a scaled residual": (
-        {"family": "granite", "change": lambda model: setattr(model.layers[0], "residual_multiplier", 0.5)},
-        (1, 0, 2),
-    ),
+    "one product for gate and up": ({"family": "phi3"}, (1, 0, 2)),
+    "the same, with a large rank": ({"family": "phi3", "r": 24}, (0, 1, 4)),
+    "dropout on the residual stream": ({"family": "phi3", "config": {"resid_pdrop": 0.3}}, (0, 0, 4)),
+    "a window that Llama ignores": ({"family": "llama", "config": {"sliding_window": 3}}, (1, 0, 2)),
+    "another activation": ({"config": {"hidden_act": "gelu"}}, (0, 0, 4)),
+    "a layer of another class": ({"family": "granite", "config": {"residual_multiplier": 0.5}}, (0, 0, 7)),
 }
 
 
@@ -126,11 +144,26 @@ def test_a_disabled_adapter_is_left_out_and_comes_back():
     assert assert_same_results(stock, fused)["_LoraMLP"]
 
 
-def test_liger_leaves_an_mlp_of_another_shape_alone():
-    pytest.importorskip("liger_kernel.ops")
-    decoder = decoders("phi3")[0].get_base_model()
-    use_liger(decoder, 0.0, Patches())
-    assert "forward" in vars(decoder.norm) and "forward" not in vars(decoder.layers[0].mlp)
+@pytest.mark.parametrize("options", [{}, {"family": "phi3"}, {"lora_dropout": 0.3}, {"target_modules": ["v_proj"]}])
+def test_matrices_that_are_joined_once_a_step_give_pefts_gradients_in_each_step(options):
+    stock, fused = decoders(**options)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in (stock, fused)]
+    for step in range(2):
+        fused.matrices.keep()
+        joins = []
+        for model in (stock, fused):
+            torch.manual_seed(step)
+            for inputs in torch.randn(2, 1, 11, 32).to(DEVICE):
+                with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                    run_decoder(model, inputs).sin().sum().backward()
+                joins.append(any(event.name == "aten::block_diag" for event in profile.events()))
+        fused.matrices.release()
+        assert joins[2:] == [True, False]
+        for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True):
+            assert not theirs.requires_grad or relative_error(ours.grad, theirs.grad) < 2e-5
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def test_a_patch_of_a_name_that_does_not_exist_is_an_error():

@@ -43,7 +43,10 @@ def build(folders, data, dtype=torch.float32, kernels=None, device="cpu", checkp
     config = TrainConfig(model=str(folders[0]), adapter=folders[1], batch_size=len(examples), **settings)
     family = load_family(config.model, config.max_image_tokens)
     model = PackedModel(
-        adapt(load_stock_model(family, dtype), config.adapter, config), family, kernels or Kernels(), 2**20
+        adapt(load_stock_model(family, dtype, config.quantize), config.adapter, config),
+        family,
+        kernels or Kernels(),
+        2**20,
     )
     recompute(layers_of(model.stock.get_decoder())[:checkpointed], model.patches)
     encoder = SequenceEncoder(family, Task.of(config))
@@ -102,7 +105,7 @@ def test_the_triton_kernels_give_the_same_step(tiny_model, tmp_path, family):
         fast = fast_step(folders, data, device=DEVICE, beta=30.0, kernels=kernels, checkpointed=int(family == "llama"))
     assert_same_step(fast, plain_step(folders, data, 30.0), 2 * N_LINEARS.get(family, 7) * 2)
     used = {event.name for event in profile.events()} & {"_LoraMLP", "_RMSNorm", "_Rotate"}
-    assert len(used) == {"gemma2": 2, "qwen3_vl_moe": 2, "phi3": 1}.get(family, 3)  # other MLPs; a partial rotation
+    assert len(used) == (2 if family in ("gemma2", "qwen3_vl_moe") else 3)  # their MLPs are of other kinds
 
 
 def test_qwen2_5_vl_with_its_real_processor(tmp_path, real_inputs):

@@ -13,13 +13,16 @@ from raft_fast.commands.export import ExportConfig, export
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
 from raft_fast.model import quantization
-from raft_fast.model.layers import fuse_lora, use_triton
+from raft_fast.model.decoder import TritonOps, replace_layers
+from raft_fast.model.frozen import dequantized
 from raft_fast.model.load import adapt, load_stock_model
+from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.patches import Patches
 from reference import tiny
 from reference.loss import relative_error
 from reference.trainer import PlainRaft, stock_model
 from tests.launching import read_lines
+from tests.model.test_layers import ONE_SEQUENCE
 
 RECIPE = {"steps": 2, "lr": 1e-3, "beta": 5.0}
 
@@ -95,7 +98,7 @@ def test_the_fused_layers_match_the_plain_ones_and_keep_no_dequantised_weight(
     ours, plain = (adapt(each, adapter) for each in (loaded(folder)[0], stock_model(rounded_copy(folder, tmp_path))))
     fuse_lora(ours.get_decoder(), Patches())
     if with_triton:
-        use_triton(ours.get_decoder(), 0.0, Patches())
+        replace_layers(ours.get_decoder(), load_family(str(folder), 1280), TritonOps(0.0), JoinedMatrices(), Patches())
     made, dequantize = [], bnb.dequantize_4bit
 
     def noting(*arguments):
@@ -108,7 +111,8 @@ def test_the_fused_layers_match_the_plain_ones_and_keep_no_dequantised_weight(
     results = []
     for model in (ours, plain):
         leaves = [value.requires_grad_() for name, value in model.named_parameters() if "lora_" in name]
-        hidden = model.get_decoder()(torch.arange(11)[None].to(leaves[0].device), use_cache=False).last_hidden_state
+        packed = {"packed_batch": ONE_SEQUENCE, "attention_backend": "sdpa"}
+        hidden = model.get_decoder()(torch.arange(11)[None], use_cache=False, **packed).last_hidden_state
         assert not any(each() is not None for each in made)
         results.append([hidden, *torch.autograd.grad(hidden.sin().sum(), leaves)])
     assert len(made) == 14 + 11  # the first q, k and v have no input that needs a gradient
@@ -122,7 +126,7 @@ def test_quantising_in_place_equals_loading_and_the_twin_computes_the_same(bnb, 
     ours = quantization.quantize_like_loaded(load_stock_model(family, torch.float32), "nf4", family)
     assert real.state_dict().keys() == ours.state_dict().keys()
     assert all(torch.equal(value.cpu(), ours.state_dict()[key].cpu()) for key, value in real.state_dict().items())
-    twin, tokens = quantization.dequantized(ours), torch.arange(9, 20)[None]
+    twin, tokens = dequantized(ours), torch.arange(9, 20)[None]
     assert {value.dtype for value in twin.parameters()} == {torch.float32}
     assert torch.uint8 in {value.dtype for value in ours.parameters()}
     assert relative_error(twin(tokens).logits, ours(tokens).logits) < 1e-5
@@ -145,13 +149,13 @@ def test_what_cannot_work_is_refused_before_anything_is_read(tmp_path, train_her
 def test_loading_refuses_by_name_and_warns_of_experts(bnb, tmp_path, monkeypatch, caplog):
     family = load_family(str(tiny.save_model("qwen3_moe", tmp_path, num_experts=16)), 1280)
     with pytest.raises(UserError, match="--shard does not work with --quantize nf4"):
-        quantization.loading_options("nf4", family, torch.float32, is_sharded=True)
+        load_stock_model(family, torch.float32, "nf4", is_sharded=True)
     monkeypatch.setattr(quantization, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install bitsandbytes"):
-        quantization.loading_options("nf4", family, torch.float32)
+        load_stock_model(family, torch.float32, "nf4")
     monkeypatch.undo()
-    quantization.loading_options("nf4", family, torch.float32)
+    load_stock_model(family, torch.float32, "nf4")
     assert "reaches 20% of the layers' weights" in caplog.text
     family.config.quantization_config = {"quant_method": "awq"}
     with pytest.raises(UserError, match="already quantised in another way"):
-        quantization.loading_options("nf4", family, torch.float32)
+        load_stock_model(family, torch.float32, "nf4")

@@ -1,35 +1,48 @@
 """Chooses the fastest way to train that fits in memory. What the user has set stays as it is.
 
-Memory is won first with smaller micro-batches, which cost little; then by recomputing layers, which costs at most one
-more forward pass; and last by sharding the weights, whose cost depends on the network.
+Memory is won first with smaller micro-batches, which cost little; then by gradient checkpointing, which costs at most
+one more forward pass; and last by sharding the weights, whose cost depends on the network.
 """
 
+import itertools
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from raft_fast.config import TrainingExecution
+from raft_fast.config import InferenceConfig, TrainConfig, TrainingExecution
 from raft_fast.engine.memory.footprint import Footprint
-from raft_fast.engine.ranks import ranks_on_this_node
+from raft_fast.engine.ranks import Ranks, ranks_on_this_node
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family
 
-MOST_TOKENS = {"cuda": 8192, "cpu": 2048}
-_FEWEST_TOKENS = 2048  # below this a GPU would wait for the host, so layers are recomputed instead
-_USABLE = 0.85  # the rest is for workspaces, the vision tower, the loss's tiles and fragmentation
+MOST_TOKENS = {"cuda": 8192, "cpu": 2048}  # in a micro-batch, for a model as wide as the 7B
+_7B_WIDTH = 3584
+_MOST_GROWTH = 16  # of that cap, for a narrower model
+_FEWEST_TOKENS = 2048  # below this a GPU would wait for the host, so layers are checkpointed instead
+_USABLE = 0.85  # the rest is for workspaces, the vision encoder, the loss's tiles and fragmentation
 
 
-def most_tokens_at_once(family: Family, device_type: str) -> int:
-    return MOST_TOKENS[device_type]
+def most_tokens_at_once(family: Family, device_type: str, is_training: bool = True) -> int:
+    """Returns the cap on a micro-batch's tokens. On a GPU it is higher for a narrower model.
+
+    Python takes as long to launch a narrow layer as a wide one, so the cap keeps the layer's arithmetic the same.
+    Scoring has no memory plan, so there it keeps the activations' size the same.
+    """
+    if device_type != "cuda":
+        return MOST_TOKENS[device_type]
+    narrowness = _7B_WIDTH / getattr(family.text_config, "hidden_size", _7B_WIDTH)
+    growth = narrowness**2 if is_training else narrowness
+    return MOST_TOKENS["cuda"] * min(max(1, int(growth)), _MOST_GROWTH)
 
 
 def host_bytes() -> int:
-    """Returns this rank's share of the total. What is free changes, and a resumed run should get the same plan."""
+    """Returns this rank's share of the host's total memory. Free memory would give a resumed run another plan."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's
         with suppress(OSError, ValueError):
@@ -38,7 +51,11 @@ def host_bytes() -> int:
 
 
 def device_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else host_bytes() // 2
+    """Returns a GPU's free memory, or on a CPU half of `host_bytes`."""
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        return free
+    return host_bytes() // 2
 
 
 @dataclass(frozen=True)
@@ -50,19 +67,41 @@ class MemoryPlan:
     checkpointed_layers: int = 0
     layers: int = 0
     is_quantized: bool = False
+    keeps_transposes: bool = False  # FP8 weights keep the transpose that the backward pass needs
     advice: str = ""  # the flags to try if memory runs out
 
 
 def _sharding_options(config: TrainingExecution, footprint: Footprint, n_ranks: int) -> list[bool]:
-    shards = {"--offload all": config.offload == "all", "--shard-weights always": config.shard_weights == "always"}
-    keeps = {"--zero-stage 2": config.zero_stage == 2, "--shard-weights never": config.shard_weights == "never"}
-    keeps["quantisation"] = footprint.is_quantized
-    must, must_not = (next((flag for flag, is_set in flags.items() if is_set), None) for flags in (shards, keeps))
-    if must and must_not:
-        raise UserError(f"{must} shards the weights, and {must_not} keeps them whole")
-    if must or (footprint.is_full_fine_tuning and config.zero_stage == 3):
+    """Returns the values that `is_sharded` may have, the faster first."""
+    shards = None
+    if config.offload == "all":
+        shards = "--offload all"
+    elif config.shard_weights == "always":
+        shards = "--shard-weights always"
+    keeps_whole = None
+    if config.zero_stage == 2:
+        keeps_whole = "--zero-stage 2"
+    elif config.shard_weights == "never":
+        keeps_whole = "--shard-weights never"
+    elif footprint.is_quantized:
+        keeps_whole = "quantisation"
+
+    if shards and keeps_whole:
+        raise UserError(f"{shards} shards the weights, and {keeps_whole} keeps them whole")
+    if shards or (footprint.is_full_fine_tuning and config.zero_stage == 3):
         return [True]
-    return [False] if must_not or n_ranks == 1 else [False, True]
+    if keeps_whole or n_ranks == 1:
+        return [False]
+    return [False, True]
+
+
+def _kept_parameters(config: TrainingExecution, footprint: Footprint, spare_bytes: float) -> int:
+    """Returns how many of a sharded model's parameters stay gathered for a whole step."""
+    if config.shard_weights == "never":
+        return footprint.parameters
+    if config.shard_weights == "always" or config.offload == "all":
+        return 0
+    return max(0, min(footprint.parameters, int(spare_bytes / footprint.element_bytes)))
 
 
 def choose_plan(
@@ -75,63 +114,105 @@ def choose_plan(
     most_tokens: int,
 ) -> tuple[MemoryPlan, float]:
     """Returns the plan for examples of up to `longest` tokens, and its bytes: more than `memory` if nothing fits."""
-    in_a_step = longest * math.ceil(batch_size / n_ranks)
-    fewest = max(longest, min(config.micro_batch_tokens or _FEWEST_TOKENS, in_a_step))
-    given = config.checkpointed_layers
-    counts = range(footprint.layers + 1) if given is None else [min(given, footprint.layers)]
+    step_tokens = longest * math.ceil(batch_size / n_ranks)
+    fewest_tokens = max(longest, min(config.micro_batch_tokens or _FEWEST_TOKENS, step_tokens))
+    layer_counts = list(range(footprint.layers + 1))
+    if config.checkpointed_layers is not None:
+        layer_counts = [min(config.checkpointed_layers, footprint.layers)]
 
-    def room(is_sharded: bool) -> float:
-        return _USABLE * memory - footprint.fixed_bytes(config.offload, is_sharded, n_ranks)
+    # Take the first option that has room for the fewest tokens, or else the last.
+    for is_sharded, checkpointed in itertools.product(_sharding_options(config, footprint, n_ranks), layer_counts):
+        room = _USABLE * memory - footprint.fixed_bytes(config.offload, is_sharded, n_ranks)
+        token_bytes = footprint.token_bytes(checkpointed)
+        if fewest_tokens * token_bytes <= room:
+            break
 
-    shardings = _sharding_options(config, footprint, n_ranks)
-    options = [(is_sharded, count) for is_sharded in shardings for count in counts]
-    fitting = (option for option in options if fewest * footprint.token_bytes(option[1]) <= room(option[0]))
-    is_sharded, checkpointed = next(fitting, options[-1])
-
-    token_bytes = footprint.token_bytes(checkpointed)
-    budget = config.micro_batch_tokens or max(1, min(most_tokens, int(room(is_sharded) / token_bytes)))
-    spare = room(is_sharded) - max(longest, min(budget, in_a_step)) * token_bytes
-    kept = 0
-    if is_sharded and config.shard_weights == "never":
-        kept = footprint.parameters
-    elif is_sharded and config.shard_weights == "auto" and config.offload != "all":
-        kept = max(0, min(footprint.parameters, int(spare / footprint.element_bytes)))
-    in_lockstep = is_sharded or footprint.is_full_fine_tuning
-    plan = MemoryPlan(budget, is_sharded, in_lockstep, kept, checkpointed, footprint.layers, footprint.is_quantized)
-    return plan, memory - (spare - kept * footprint.element_bytes) / _USABLE
+    keeps_transposes = 0 < footprint.transpose_bytes <= room - fewest_tokens * token_bytes
+    if keeps_transposes:
+        room -= footprint.transpose_bytes
+    tokens = config.micro_batch_tokens or max(1, min(most_tokens, int(room / token_bytes)))
+    spare = room - max(longest, min(tokens, step_tokens)) * token_bytes
+    kept = _kept_parameters(config, footprint, spare) if is_sharded else 0
+    spare -= kept * footprint.element_bytes
+    plan = MemoryPlan(
+        micro_batch_tokens=tokens,
+        is_sharded=is_sharded,
+        ranks_in_lockstep=is_sharded or footprint.is_full_fine_tuning,
+        kept_parameters=kept,
+        checkpointed_layers=checkpointed,
+        layers=footprint.layers,
+        is_quantized=footprint.is_quantized,
+        keeps_transposes=keeps_transposes,
+    )
+    return plan, memory - spare / _USABLE
 
 
 def describe(plan: MemoryPlan, config: TrainingExecution, footprint: Footprint) -> str:
-    weights = "quantised and whole on each rank" if plan.is_quantized else "whole on each rank"
+    """Returns the plan as one line for the log."""
+    weights = "whole on each rank"
     if plan.is_sharded:
         weights = f"sharded, {plan.kept_parameters / footprint.parameters:.0%} of them gathered only once a step"
+    elif footprint.transpose_bytes:
+        transposes = "kept" if plan.keeps_transposes else "made for each use"
+        weights = f"in FP8 and whole on each rank, with their transposes {transposes}"
+    elif plan.is_quantized:
+        weights = "quantised and whole on each rank"
     at_once = f"up to {plan.micro_batch_tokens} tokens" if plan.micro_batch_tokens > 1 else "one example"
     return (
         f"ZeRO-{config.zero_stage}; weights {weights}; {plan.checkpointed_layers} of {plan.layers} layers "
-        f"recomputed; offload {config.offload}; {at_once} at once"
+        f"checkpointed; offload {config.offload}; {at_once} at once"
     )
 
 
-def ways_to_save_memory(plan: MemoryPlan, training: TrainingExecution | None, trains_all: bool, n_ranks: int) -> str:
-    """Returns the flags that would help, the cheapest first. Without `training`, those of an evaluation."""
-    ways = {f"--micro-batch-tokens {plan.micro_batch_tokens // 2}": plan.micro_batch_tokens > 1}
+def ways_to_save_memory(
+    plan: MemoryPlan, config: TrainConfig | InferenceConfig, device_type: str, n_ranks: int
+) -> dict[str, dict[str, Any]]:
+    """Returns {flags: the settings that they change} for all that needs less than this plan, the cheapest first."""
+    ways: dict[str, dict[str, Any]] = {}
+    on_gpu = device_type == "cuda"
     can_shard = n_ranks > 1 and not plan.is_quantized and (plan.kept_parameters > 0 or not plan.is_sharded)
-    if not training:
-        ways |= {"--shard": can_shard, "--quantize nf4, if it is not set": not plan.is_sharded}
-    else:
-        ways |= {
-            f"--checkpointed-layers {plan.layers}": plan.checkpointed_layers < plan.layers,
-            "--shard-weights always": can_shard and training.zero_stage == 3,
-            "--zero-stage 3 --shard-weights always": can_shard and training.zero_stage == 2,
-            "--offload optimizer": trains_all and training.offload == "none",
-            "--quantize nf4": not (plan.is_quantized or plan.is_sharded or trains_all or training.compile),
-            "--offload all": training.offload != "all" and not plan.is_quantized,
-        }
-    return "; ".join([*(way for way, helps in ways.items() if helps), "a lower --max-image-tokens, or shorter rows"])
+    can_use_nf4 = config.quantize == "fp8" or not plan.is_quantized
+
+    tokens = min(plan.micro_batch_tokens // 2, _FEWEST_TOKENS)
+    if tokens:
+        ways[f"--micro-batch-tokens {tokens}"] = {"micro_batch_tokens": tokens}
+    if plan.checkpointed_layers < plan.layers:
+        ways[f"--checkpointed-layers {plan.layers}"] = {"checkpointed_layers": plan.layers}
+    if on_gpu and config.precision == "float32":
+        ways["--precision auto"] = {"precision": "auto"}
+    if on_gpu and config.attention == "sdpa":
+        ways["--attention auto"] = {"attention": "auto"}
+    if isinstance(config, InferenceConfig):
+        if can_shard:
+            ways["--shard"] = {"shard": True}
+        if can_use_nf4 and not config.shard:
+            ways["--quantize nf4"] = {"quantize": "nf4"}
+        return ways
+
+    if can_shard:
+        stage = "--zero-stage 3 " if config.zero_stage == 2 else ""
+        ways[f"{stage}--shard-weights always"] = {"zero_stage": 3, "shard_weights": "always"}
+    must_shard = config.shard_weights == "always" or config.offload == "all"
+    if can_use_nf4 and not (must_shard or config.full_fine_tuning or config.compile):
+        ways["--quantize nf4"] = {"quantize": "nf4"}
+    if on_gpu and config.full_fine_tuning and config.offload == "none":  # a CPU has no other memory to offload to
+        ways["--offload optimizer"] = {"offload": "optimizer"}
+    if on_gpu and config.offload != "all" and not plan.is_quantized:
+        ways["--offload all"] = {"offload": "all"}
+    if config.full_fine_tuning:
+        ways["--no-full-fine-tuning"] = {"full_fine_tuning": False}
+    return ways
+
+
+def with_advice(plan: MemoryPlan, config: TrainConfig | InferenceConfig, ranks: Ranks) -> MemoryPlan:
+    """Returns the plan with its `advice` filled in."""
+    ways = ways_to_save_memory(plan, config, ranks.device.type, ranks.count)
+    return replace(plan, advice="; ".join([*ways, "a lower --max-image-tokens, or shorter rows"]))
 
 
 @contextmanager
 def explaining_out_of_memory(advice: str) -> Iterator[None]:
+    """Turns running out of memory into a UserError that gives the advice."""
     try:
         yield
     except RuntimeError as error:

@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,46 +14,61 @@ import torch
 from raft_fast.batch.example import Example
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.batch.tree import packed_length
-from raft_fast.config import InferenceConfig, Sharing, TrainConfig
-from raft_fast.engine.memory import plan as memory_plan
+from raft_fast.config import InferenceConfig, Precision, Sharing, TrainConfig
 from raft_fast.engine.memory.footprint import Footprint
-from raft_fast.engine.memory.plan import MemoryPlan, choose_plan, device_bytes
+from raft_fast.engine.memory.plan import (
+    MemoryPlan,
+    choose_plan,
+    describe,
+    device_bytes,
+    most_tokens_at_once,
+    ways_to_save_memory,
+    with_advice,
+)
 from raft_fast.engine.ranks import Ranks, launched_ranks, own_device
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model import load
-from raft_fast.model.quantization import is_quantized
+from raft_fast.model.quantization import check_fp8_runs, is_quantized
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_CANDIDATES = 16
 _CHARACTERS_A_TOKEN = 4
-_MORE_CARDS = 2, 4, 8, 16, 32, 64
+_GPU_COUNTS = 2, 4, 8, 16, 32, 64
 _MOST_FLAGS = 3  # in one way to fit
 
 
+def _longest_traces(example: Example, n_negatives: int) -> list[str]:
+    return heapq.nlargest(1, example.positives, len) + heapq.nlargest(n_negatives, example.negatives, len)
+
+
+def _rough_length(example: Example, family: Family, n_negatives: int) -> float:
+    """Returns about how many tokens the example has, without tokenising it."""
+    texts = [example.system or "", example.question_with_choices, example.answer]
+    texts += _longest_traces(example, n_negatives)
+    texts += [turn.text for turn in example.history]
+    length = sum(map(len, texts)) / _CHARACTERS_A_TOKEN
+    if isinstance(family, VisionFamily):
+        length += sum(map(family.image_length, example.images))
+    return length
+
+
 def _longest(
-    examples: Sequence[Example], encoder: SequenceEncoder, negatives: int, sharing: Sharing
+    examples: Sequence[Example], encoder: SequenceEncoder, n_negatives: int, sharing: Sharing
 ) -> tuple[int, int]:
-    """Returns the tokens of the longest example, packed, and of the longest sequence.
+    """Returns the tokens of the longest example once packed, and of the longest sequence.
 
     Only the examples with the most text and image are tokenised.
     """
-    family = encoder.family
-
-    def traces(example: Example) -> list[str]:
-        return heapq.nlargest(1, example.positives, len) + heapq.nlargest(negatives, example.negatives, len)
-
-    def rough_length(example: Example) -> float:
-        texts = [example.system or "", example.question_with_choices, example.answer, *traces(example)]
-        texts += [turn.text for turn in example.history]
-        images = sum(map(family.image_length, example.images)) if isinstance(family, VisionFamily) else 0
-        return images + sum(map(len, texts)) / _CHARACTERS_A_TOKEN
-
-    candidates = heapq.nlargest(_LONGEST_CANDIDATES, examples, rough_length)
-    groups = [encoder.answer_and_traces(example, example.answer, *traces(example)) for example in candidates]
-    longest_sequence = max(len(sequence.tokens) for group in groups for sequence in group)
-    return max(packed_length(group, sharing) for group in groups), longest_sequence
+    rough_length = partial(_rough_length, family=encoder.family, n_negatives=n_negatives)
+    longest_example = 0
+    longest_sequence = 0
+    for example in heapq.nlargest(_LONGEST_CANDIDATES, examples, rough_length):
+        sequences = encoder.answer_and_traces(example, example.answer, *_longest_traces(example, n_negatives))
+        longest_example = max(longest_example, packed_length(sequences, sharing))
+        longest_sequence = max(longest_sequence, *(len(sequence.tokens) for sequence in sequences))
+    return longest_example, longest_sequence
 
 
 @dataclass(frozen=True)
@@ -60,7 +76,10 @@ class Hardware:
     kind: str  # "cuda" or "cpu"
     count: int
     memory: float  # bytes, of each
-    auto_dtype: torch.dtype  # bfloat16 on just those cards that have FlashAttention too
+    auto_dtype: torch.dtype  # what `--precision auto` means: bfloat16 on just those GPUs that have FlashAttention too
+
+    def dtype(self, precision: Precision) -> torch.dtype:
+        return self.auto_dtype if precision == "auto" else getattr(torch, precision)
 
 
 @dataclass(frozen=True)
@@ -69,7 +88,7 @@ class Estimate:
     summary: str
     expected_gb: float  # on each rank
     available_gb: float
-    ways_to_fit: tuple[str, ...] = ()  # if it does not: each a few flags, with which it does
+    ways_to_fit: tuple[str, ...] = ()  # if it does not fit: each is a few flags with which it does
 
     @property
     def fits(self) -> bool:
@@ -80,42 +99,25 @@ class Planner:
     """Estimates one model's memory on one set of rows, under any settings and on any hardware."""
 
     def __init__(self, config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example]) -> None:
-        self._family = family = encoder.family
-        self._model = load.random_model(family, family.config, torch.float32, torch.device("meta"))
+        self._family = encoder.family
+        self._model = load.random_model(self._family, self._family.config, torch.float32, torch.device("meta"))
         self.longest, self._longest_sequence = _longest(rows, encoder, config.negatives, config.sharing)
 
-    def _footprint(self, config: TrainConfig, hardware: Hardware) -> Footprint:
-        dtype = hardware.auto_dtype if config.precision == "auto" else getattr(torch, config.precision)
-        has_flash = hardware.auto_dtype == torch.bfloat16 and dtype != torch.float32 and config.attention != "sdpa"
-        has_flash &= config.attention != "auto" or not self._family.softcaps()[0]  # that takes a flash-attn package
-        return Footprint(self._model, self._family, config, dtype, self._longest_sequence, has_flash)
+    def _has_flash_attention(self, config: TrainConfig, hardware: Hardware) -> bool:
+        if hardware.auto_dtype != torch.bfloat16 or config.precision == "float32" or config.attention == "sdpa":
+            return False
+        softcap, _ = self._family.softcaps()
+        return config.attention != "auto" or not softcap  # a soft cap needs a flash-attn package, which may be missing
 
     def estimate(self, config: TrainConfig, hardware: Hardware) -> Estimate:
-        footprint, most_tokens = self._footprint(config, hardware), memory_plan.MOST_TOKENS[hardware.kind]
-        sizes = hardware.memory, hardware.count, config.batch_size, self.longest, most_tokens
-        plan, expected = choose_plan(config, footprint, *sizes)
-        return Estimate(plan, memory_plan.describe(plan, config, footprint), expected / 1e9, hardware.memory / 1e9)
-
-    def _changes(self, config: TrainConfig, hardware: Hardware) -> dict[str, dict[str, Any]]:
-        """Returns {flags: their settings} for what could save memory, the cheapest first."""
-        layers, tokens = self.estimate(config, hardware).memory_plan.layers, min(self.longest, 2048)
-        changes: dict[str, dict[str, Any]] = {}
-        if (config.micro_batch_tokens or 0) > tokens:
-            changes[f"--micro-batch-tokens {tokens}"] = {"micro_batch_tokens": tokens}
-        if config.checkpointed_layers is not None:
-            changes[f"--checkpointed-layers {layers}"] = {"checkpointed_layers": layers}
-        if config.precision == "float32" and hardware.kind == "cuda":
-            changes["--precision auto"] = {"precision": "auto"}
-        if config.attention == "sdpa":
-            changes["--attention auto"] = {"attention": "auto"}
-        if is_quantized(config.quantize, self._family):
-            return changes
-        changes["--zero-stage 3 --shard-weights auto"] = {"zero_stage": 3, "shard_weights": "auto"}
-        if not (config.full_fine_tuning or config.compile):
-            changes["--quantize nf4"] = {"quantize": "nf4"}
-        if hardware.kind == "cuda":  # a CPU has no other memory
-            changes |= {f"--offload {what}": {"offload": what} for what in ("optimizer", "all")}
-        return changes | {"--no-full-fine-tuning": {"full_fine_tuning": False}}
+        dtype = hardware.dtype(config.precision)
+        has_flash = self._has_flash_attention(config, hardware)
+        footprint = Footprint(self._model, self._family, config, dtype, self._longest_sequence, has_flash)
+        most_tokens = most_tokens_at_once(self._family, hardware.kind)
+        plan, expected = choose_plan(
+            config, footprint, hardware.memory, hardware.count, config.batch_size, self.longest, most_tokens
+        )
+        return Estimate(plan, describe(plan, config, footprint), expected / 1e9, hardware.memory / 1e9)
 
     def _fits(self, config: TrainConfig, hardware: Hardware) -> bool:
         try:
@@ -123,71 +125,98 @@ class Planner:
         except UserError:  # settings that exclude each other
             return False
 
-    def ways_to_fit(self, config: TrainConfig, hardware: Hardware) -> list[str]:
-        """Returns the smallest sets of flags with which the plan fits, and the fewest more cards that would do."""
-        changes, ways = self._changes(config, hardware), list[str]()
+    def _flags_that_fit(self, plan: MemoryPlan, config: TrainConfig, hardware: Hardware) -> list[str]:
+        """Returns the smallest sets of flags with which the run fits."""
+        changes = ways_to_save_memory(plan, config, hardware.kind, hardware.count)
+        found = []
         for size in range(1, _MOST_FLAGS + 1):
-            for flags in itertools.combinations(changes, size) if not ways else ():
-                settings = {name: value for flag in flags for name, value in changes[flag].items()}
-                ways += [" ".join(flags)] if self._fits(config.model_copy(update=settings), hardware) else []
-        counts = [count for count in _MORE_CARDS if count > hardware.count and hardware.kind == "cuda"]
-        enough = next((count for count in counts if self._fits(config, replace(hardware, count=count))), None)
-        return ways + ([f"{enough} GPUs"] if enough else [])
+            for flags in itertools.combinations(changes, size):
+                settings: dict[str, Any] = {}
+                for flag in flags:
+                    settings |= changes[flag]
+                if self._fits(config.model_copy(update=settings), hardware):
+                    found.append(" ".join(flags))
+            if found:
+                break
+        return found
+
+    def _gpus_that_fit(self, config: TrainConfig, hardware: Hardware) -> list[str]:
+        """Returns the smallest larger number of such GPUs on which the run fits, if there is one."""
+        for count in _GPU_COUNTS:
+            if (
+                hardware.kind == "cuda"
+                and count > hardware.count
+                and self._fits(config, replace(hardware, count=count))
+            ):
+                return [f"{count} GPUs"]
+        return []
 
     def report(self, config: TrainConfig, hardware: Hardware) -> Estimate:
-        """Returns the estimate, and logs it."""
+        """Logs and returns the estimate. If it does not fit, it has the ways in which it would."""
         found = self.estimate(config, hardware)
         logger.info("plan: %s; about %.3g of %.3g GB a rank", found.summary, found.expected_gb, found.available_gb)
         if found.fits:
             return found
-        ways = self.ways_to_fit(config, hardware)
-        larger = f"{math.ceil(found.expected_gb)} GB a rank (--memory-gb)"
+        ways = self._flags_that_fit(found.memory_plan, config, hardware) + self._gpus_that_fit(config, hardware)
+        more_memory = f"{math.ceil(found.expected_gb)} GB a rank (--memory-gb)"
         logger.warning(
             "warning: that may not fit. It would with one of: %s. A lower --max-image-tokens or shorter rows help "
             "too: the longest example has %d tokens",
-            *("; ".join([*ways, larger]), self.longest),
+            "; ".join([*ways, more_memory]),
+            self.longest,
         )
         return replace(found, ways_to_fit=tuple(ways))
 
 
 def least(value: float, ranks: Ranks) -> int:
-    """All ranks must come to the same plan."""
-    return -int(ranks.max([-int(value)]))
+    return ranks.least(value)
 
 
 def plan_training(
     config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example], dtype: torch.dtype, ranks: Ranks
 ) -> MemoryPlan:
-    planner, device = Planner(config, encoder, rows), ranks.device
-    memory = least(config.memory_gb * 1e9 if config.memory_gb else device_bytes(device), ranks)
-    hardware = Hardware(device.type, ranks.count, memory, load.resolve_precision("auto", device))
-    plan = planner.report(config.model_copy(update={"precision": _name(dtype)}), hardware).memory_plan
-    return replace(plan, advice=memory_plan.ways_to_save_memory(plan, config, config.full_fine_tuning, ranks.count))
+    """Logs and returns the plan for these ranks. All get the same one."""
+    device = ranks.device
+    if config.quantize == "fp8":
+        check_fp8_runs(dtype, device)
+    own_memory = config.memory_gb * 1e9 if config.memory_gb else device_bytes(device)
+    hardware = Hardware(device.type, ranks.count, ranks.least(own_memory), load.resolve_precision("auto", device))
+    plan = Planner(config, encoder, rows).report(config, hardware).memory_plan
+    return with_advice(plan, config, ranks)
 
 
 def plan_inference(config: InferenceConfig, family: Family, ranks: Ranks) -> MemoryPlan:
-    most_tokens = config.micro_batch_tokens or memory_plan.most_tokens_at_once(family, ranks.device.type)
-    plan = MemoryPlan(most_tokens, is_sharded=config.shard, ranks_in_lockstep=config.shard)
-    return replace(plan, advice=memory_plan.ways_to_save_memory(plan, None, False, ranks.count))
+    """Returns the plan for scoring and generating, which follows from the settings alone."""
+    tokens = config.micro_batch_tokens or most_tokens_at_once(family, ranks.device.type, is_training=False)
+    plan = MemoryPlan(
+        micro_batch_tokens=tokens,
+        is_sharded=config.shard,
+        ranks_in_lockstep=config.shard,
+        is_quantized=is_quantized(config.quantize, family),
+    )
+    return with_advice(plan, config, ranks)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def _hardware_to_plan_for(config: TrainConfig) -> Hardware:
+    """Returns GPUs of `memory_gb` if that is set, or else this machine's device."""
+    count = config.gpus or launched_ranks()
+    if config.memory_gb:
+        auto_dtype = torch.float16 if config.precision == "float16" else torch.bfloat16
+        return Hardware("cuda", count, config.memory_gb * 1e9, auto_dtype)
+    device = own_device()
+    if config.gpus and device.type != "cuda":
+        raise UserError("there is no GPU here; give the size of each of the --gpus as --memory-gb")
+    if config.quantize == "fp8":
+        check_fp8_runs(load.resolve_precision(config.precision, device), device)
+    return Hardware(device.type, count, device_bytes(device), load.resolve_precision("auto", device))
 
 
 def dry_run(config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example]) -> Estimate:
-    """Logs and returns the plan for cards of `memory_gb` if that is set, or else for this machine's device."""
-    count, device = config.gpus or launched_ranks(), own_device()
-    if config.memory_gb:
-        auto_dtype = torch.float16 if config.precision == "float16" else torch.bfloat16
-        hardware = Hardware("cuda", count, config.memory_gb * 1e9, auto_dtype)
-    elif config.gpus and device.type != "cuda":
-        raise UserError("there is no GPU here; give the size of each of the --gpus as --memory-gb")
-    else:
-        hardware = Hardware(device.type, count, device_bytes(device), load.resolve_precision("auto", device))
-    precision = _name(hardware.auto_dtype) if config.precision == "auto" else config.precision
+    """Logs and returns the plan, without loading weights."""
+    hardware = _hardware_to_plan_for(config)
+    precision = str(hardware.dtype(config.precision)).removeprefix("torch.")
     planner = Planner(config, encoder, rows)
-    logger.info("dry run: %s in %s, on %d %s rank(s)", encoder.family.name, precision, count, hardware.kind)
+    logger.info("dry run: %s in %s, on %d %s rank(s)", encoder.family.name, precision, hardware.count, hardware.kind)
     found = planner.report(config, hardware)
     if found.fits:
         logger.info("that should fit; the longest example has %d tokens", planner.longest)
