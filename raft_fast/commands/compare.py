@@ -1,40 +1,36 @@
 """`raft-fast compare`: does RAFT beat SFT on these rows? Trains both, evaluates them, and gives a verdict."""
 
-import gc
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raft_fast.commands.comparison.folder import ComparisonFolder
+from raft_fast.batch.task import TemplateOptions
+from raft_fast.commands.comparison.conclusion import conclude
+from raft_fast.commands.comparison.folder import ComparisonFolder, read_record, stored_split
+from raft_fast.commands.comparison.jobs import FIRST_STEPS, Job, Pace, describe_plan, jobs_of
 from raft_fast.commands.comparison.rows import Rows, read_splits
 from raft_fast.commands.comparison.settings import (
     CompareConfig,
-    Method,
     check_comparable,
     evaluation_config,
     methods_of,
+    trained_weights,
     training_config,
 )
-from raft_fast.commands.eval import evaluate, read_eval_inputs
+from raft_fast.commands.eval import evaluate
+from raft_fast.commands.train import train
 from raft_fast.config import TrainConfig
-from raft_fast.data.splitting import group_numbers
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.files import exclusive_lock
-from raft_fast.inputs import ModelFit, read_inputs
-from raft_fast.judge import load_matcher
-from raft_fast.outputs import Outputs
+from raft_fast.inputs import Inputs, ModelFit, check_packages, inputs_of
+from raft_fast.judge import Matcher, load_matcher
 from raft_fast.recipes import check_adapter
-from raft_fast.reporting.names import with_names
-from raft_fast.reporting.results import find_results, read_lines
-from raft_fast.reporting.verdict import UNTRAINED, Outcome, compare_outcomes
-from raft_fast.reporting.verdict_page import opening_page
-from raft_fast.reporting.writing import write_report
+from raft_fast.serving.card import add_evaluations_to_card
 from raft_fast.settings import check_settings
-from raft_fast.training.run_folder import fingerprint
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks
@@ -43,117 +39,149 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Job:
-    """A training run, or the evaluation of one."""
+class Comparison:
+    """All that is read and checked before any weights are loaded."""
 
-    output: Path
-    split: str
-    run: TrainConfig | None  # None for the untrained model
+    config: CompareConfig
+    rows: Rows
+    matcher: Matcher
+    folder: ComparisonFolder
+    jobs: list[Job]
 
-    @property
-    def trains(self) -> bool:
-        return self.split == "train"
-
-
-def _runs(config: CompareConfig) -> dict[Method, list[TrainConfig]]:
-    seeds = range(config.seed, config.seed + config.seeds)
-    return {method: [training_config(config, method, seed) for seed in seeds] for method in methods_of(config)}
+    def training_inputs(self, run: TrainConfig) -> Inputs:
+        held_out = self.rows.splits["validation"] if run.eval_every else []
+        inputs = inputs_of(run, self.rows.splits["train"], held_out, self.rows.encoder, "the training rows")
+        return replace(inputs, matcher=self.matcher)  # as it was when its fingerprint was taken
 
 
-def _jobs(config: CompareConfig, rows: Rows) -> list[_Job]:
-    """Seed by seed, so that a comparison that is stopped early can be reported with fewer --seeds."""
-    jobs = [_Job(config.output / "runs" / "untrained" / "test", "test", None)]
-    for of_seed in zip(*_runs(config).values(), strict=True):
-        for run in of_seed:
-            splits = ["validation", "test"] if run.objective == "raft" and rows.splits["validation"] else ["test"]
-            jobs += [_Job(run.output, "train", run), *(_Job(run.output / split, split, run) for split in splits)]
-    return jobs
+def _rows_and_folder(config: CompareConfig) -> tuple[Rows, ComparisonFolder]:
+    """Reads the rows as the stored comparison did, if these settings go on with it."""
+    stored = read_record(config)
+    if stored is None or (stored.template.date is None and not stored.is_from_earlier_release):
+        rows = read_splits(config)
+        folder = ComparisonFolder(config, rows)
+        folder.continues(stored)
+        return rows, folder
+
+    template = TemplateOptions(framing=stored.template.framing, date=stored.template.date)
+    split = stored_split(config) if stored.is_from_earlier_release else None
+    rows = read_splits(config, template, split)
+    folder = ComparisonFolder(config, rows)
+    if not folder.continues(stored):
+        rows = read_splits(config)
+        return rows, ComparisonFolder(config, rows)
+    if split:
+        logger.info("%s was begun by an earlier release, and keeps its split and its prompts", config.output)
+    return rows, folder
 
 
-def _do(job: _Job, config: CompareConfig, ranks: "Ranks", show_progress: bool) -> None:
-    from raft_fast.commands.train import train
-
-    if job.run and job.trains:
-        train(job.run, read_inputs(job.run), ranks, show_progress)
-    else:
-        settings = evaluation_config(config, job.run, job.split)
-        likelihoods = config.likelihoods or job.split == "validation"
-        evaluate(settings, read_eval_inputs(settings), ranks, show_progress, likelihoods)
-    gc.collect()  # an engine's hooks and its model refer to each other, and the next needs the memory
-
-
-def _report(config: CompareConfig, rows: Rows, jobs: Sequence[_Job]) -> dict[str, Any]:
-    """Writes the report, and returns the figures behind its verdict."""
-    outputs = {job.output for job in jobs}
-
-    def predictions(folder: Path) -> list[dict[str, Any]]:
-        return read_lines(folder / "predictions.jsonl") if folder in outputs else []
-
-    def outcome(run: Path) -> Outcome:
-        return Outcome(predictions(run / "test"), predictions(run / "validation"), read_lines(run / "metrics.jsonl"))
-
-    runs = _runs(config)
-    outcomes = {UNTRAINED: [Outcome(predictions(jobs[0].output))]}
-    outcomes |= {method.title: [outcome(run.output) for run in seeds] for method, seeds in runs.items()}
-    candidates = [method.title for method in runs if method.objective == "raft"]
-    test = rows.splits["test"]
-    groups = dict(zip([row.id for row in test], group_numbers(test), strict=True))
-    results = compare_outcomes(outcomes, candidates, config.batch_size, groups)
-    results |= {"training_rows": len(rows.splits["train"]), "warnings": rows.warnings}
-
-    evaluations, curves = find_results([job.output for job in jobs if job.split != "validation"])
-    tests = [result for result in evaluations if result.path.name == "test"]
-    write_report(
-        Outputs("compare"), config.output, with_names(tests), with_names(curves), page := opening_page(results)
-    )
-    logger.info("\n%s\nsaved the report in %s", page, config.output / "report.md")
-    return results
-
-
-def read_comparison(config: CompareConfig) -> Rows:
-    """Checks all that the runs need, and returns their rows. Loads no weights."""
+def read_comparison(config: CompareConfig) -> Comparison:
+    """Checks the settings, the folder and every row. Loads no weights, and writes nothing."""
     check_comparable(config)
-    for seeds in _runs(config).values():
-        check_settings(seeds[0])
-    ComparisonFolder(config).check_free()
+    check_packages(config)
+    for method in methods_of(config):
+        check_settings(training_config(config, method, config.seed))
     if config.adapter:
         check_adapter(config.adapter)
-    load_matcher(config.matcher)
-    rows = read_splits(config, ModelFit(config))
-    counts = ", ".join(f"{len(each):,} for {split}" for split, each in rows.splits.items() if each)
-    logger.info("rows: %s\nmethods: %s", counts, ", ".join(method.title for method in methods_of(config)))
+    matcher = load_matcher(config.matcher)
+    rows, folder = _rows_and_folder(config)
+    counts = [f"{len(of_split):,} for {split}" for split, of_split in rows.splits.items() if of_split]
+    logger.info("rows: %s", ", ".join(counts))
     for warning in rows.warnings:
         logger.warning("warning: %s", warning)
-    return rows
+    return Comparison(config, rows, matcher, folder, jobs_of(config, rows))
 
 
-def run_comparison(config: CompareConfig, rows: Rows, ranks: "Ranks", show_progress: bool = False) -> dict[str, Any]:
+def _dry_run(comparison: Comparison) -> None:
+    """Prints the plan, and the memory that a run of RAFT needs."""
+    from raft_fast.engine.memory.planner import dry_run
+
+    config = comparison.config
+    unfinished = comparison.folder.unfinished(comparison.jobs)
+    logger.info("%s", describe_plan(config, comparison.rows, comparison.jobs, unfinished))
+    run = next(job.run for job in comparison.jobs if job.run)
+    inputs = comparison.training_inputs(run)
+    dry_run(run, inputs.encoder, [*inputs.training, *inputs.held_out])
+
+
+class _Worker:
+    """Does a comparison's jobs, one after another, on one loaded model."""
+
+    def __init__(self, comparison: Comparison, ranks: "Ranks", show_progress: bool) -> None:
+        from raft_fast.engine.resident import ResidentModel
+
+        self._comparison = comparison
+        self._ranks = ranks
+        self._show_progress = show_progress
+        self._resident = ResidentModel()
+        self._pace = Pace(comparison.config, comparison.rows)
+
+    def _train(self, run: TrainConfig, jobs_left: Sequence[Job]) -> None:
+        def on_step(metrics: Mapping[str, Any]) -> None:
+            self._pace.add_step(run.objective, metrics)
+            if self._pace.n_timed_steps == min(FIRST_STEPS, self._pace.steps):
+                logger.info("expected time: %s", self._pace.time_left(jobs_left, metrics["step"]))
+
+        inputs = self._comparison.training_inputs(run)
+        train(run, inputs, self._ranks, self._show_progress, self._resident, on_step=on_step)
+
+    def _evaluate(self, job: Job, is_first: bool) -> None:
+        comparison = self._comparison
+        config = evaluation_config(comparison.config, job.run, job.split)
+        encoder = comparison.rows.encoder
+        if job.run and job.run.full_fine_tuning:  # an encoder says which model to load
+            encoder = ModelFit(config, encoder.task).encoder
+        inputs = Inputs([], comparison.rows.splits[job.split], comparison.matcher, encoder)
+        likelihoods = comparison.config.scores_likelihoods(job.split)
+        started = time.perf_counter()
+        metrics = evaluate(config, inputs, self._ranks, self._show_progress, likelihoods, self._resident)
+        seconds = time.perf_counter() - started
+        if is_first:  # it also loaded the model, which the others need not
+            seconds = metrics["generation_seconds"]
+        self._pace.add_evaluation(job.split, seconds)
+        if job.run and job.split == "test":
+            self._ranks.on_first(partial(add_evaluations_to_card, trained_weights(job.run)))
+
+    def do(self, jobs: Sequence[Job]) -> None:
+        folder = self._comparison.folder
+        for index, job in enumerate(jobs):
+            verb = "training" if job.trains else "evaluating"
+            heading = f"[{index + 1} of {len(jobs)}] {verb} {folder.name_of(job)}"
+            if self._pace.n_timed_steps:
+                heading += f" ({self._pace.time_left(jobs[index:])} in all)"
+            logger.info("\n%s", heading)
+            if job.run and job.trains:
+                self._train(job.run, jobs[index:])
+            else:
+                self._evaluate(job, is_first=index == 0)
+            self._ranks.on_first(partial(folder.mark_finished, job))
+
+
+def run_comparison(comparison: Comparison, ranks: "Ranks", show_progress: bool = False) -> dict[str, Any]:
     """Does the runs and evaluations that are not finished, and returns the results on every rank."""
-    folder, jobs = ComparisonFolder(config), _jobs(config, rows)
-    checksums = {split: fingerprint(each) for split, each in rows.splits.items()}
-    if config.likelihoods:
-        checksums["test"] += ", with likelihoods"
+    config = comparison.config
+    folder = comparison.folder
     in_use = f"{config.output} is in use by another comparison; stop it, or choose another --output"
     with ExitStack() as stack:
         ranks.on_first(lambda: stack.enter_context(exclusive_lock(config.output / ".lock", in_use)))
-        ranks.on_first(lambda: folder.claim(rows.splits))
-        for number, job in enumerate(jobs, 1):
-            name, wanted = job.output.relative_to(config.output).as_posix(), checksums[job.split]
-            if ranks.on_first(partial(folder.is_finished, name, wanted)):
-                continue
-            logger.info("\n[%d of %d] %s %s", number, len(jobs), "training" if job.trains else "evaluating", name)
-            ranks.on_first(partial(folder.mark, name, None))
-            _do(job, config, ranks, show_progress)
-            ranks.on_first(partial(folder.mark, name, wanted))
-        results = ranks.on_first(lambda: _report(config, rows, jobs))
+        ranks.on_first(folder.claim)
+        unfinished = ranks.on_first(lambda: folder.unfinished(comparison.jobs))
+        logger.info("%s", describe_plan(config, comparison.rows, comparison.jobs, unfinished))
+        _Worker(comparison, ranks, show_progress).do(unfinished)
+        results = ranks.on_first(lambda: conclude(config, comparison.rows, comparison.jobs))
         ranks.on_first(lambda: folder.save_results(results))
     return results
 
 
-def run(config: CompareConfig) -> dict[str, Any]:
-    """Compares, and returns the `results` of comparison.json."""
-    rows = read_comparison(config)  # before torch is imported, so that an error in the data does not wait for it
-    from raft_fast.engine.ranks import join_ranks
+def run(config: CompareConfig) -> dict[str, Any] | None:
+    """Compares, and returns the `results` of comparison.json. A dry run has none."""
+    comparison = read_comparison(config)
+    if config.dry_run:
+        _dry_run(comparison)
+        return None
+    from raft_fast.engine.ranks import join_ranks, release_memory
 
     with join_ranks() as ranks, ending_with_other_ranks():
-        return run_comparison(config, rows, ranks, show_progress=is_first_rank())
+        results = run_comparison(comparison, ranks, show_progress=is_first_rank())
+    release_memory()
+    return results

@@ -1,6 +1,7 @@
 """`raft-fast report`: tables and plots from run and evaluation folders."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,11 +9,14 @@ from tyro.conf import Positional
 
 from raft_fast.config import Settings
 from raft_fast.errors import UserError
+from raft_fast.evaluation.trained_on import read_trained_on
 from raft_fast.files import check_writable
 from raft_fast.outputs import Outputs
+from raft_fast.reporting.caveats import caveats
 from raft_fast.reporting.names import with_names
-from raft_fast.reporting.results import find_results
+from raft_fast.reporting.results import Result, find_results
 from raft_fast.reporting.writing import write_report
+from raft_fast.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -26,24 +30,40 @@ class ReportConfig(Settings):
     """The folder for report.md, results.csv and the plots."""
 
 
+def _with_training_rows(run: Result) -> Result:
+    folder = RunFolder(run.path)
+    trained_on = read_trained_on(folder.adapter) or read_trained_on(folder.model)
+    if trained_on is None:
+        return run
+    return replace(run, content={"training rows": trained_on.checksum})
+
+
+def _last_validations(runs: Sequence[Result], evaluations: Sequence[Result]) -> list[Result]:
+    """Returns what stands in the table for each finished run that was never evaluated."""
+    evaluated = {result.recipe.output for result in evaluations if result.recipe}
+    results = []
+    for run in runs:
+        assert run.recipe
+        validations = run.metrics["validation"]
+        if run.recipe.output not in evaluated and validations and validations[-1]["step"] == run.recipe.steps:
+            results.append(replace(run, data=f"{run.data} (in training)", metrics=validations[-1]))
+    return results
+
+
 def report(config: ReportConfig) -> None:
     if not config.runs:
         raise UserError("name at least one folder that holds a run or an evaluation")
     check_writable("--output", config.output)
-    evaluations, runs = map(with_names, find_results(config.runs))
-    # A run that was never evaluated stands in the table with its last validation.
-    evaluated = {result.recipe.output for result in evaluations if result.recipe}
-    compared = evaluations + [
-        replace(run, data=f"{run.data} (in training)", metrics=run.metrics["validation"][-1])
-        for run in runs
-        if run.recipe and run.recipe.output not in evaluated and _is_validated_to_the_end(run.metrics, run.recipe.steps)
-    ]
+    evaluations, runs = find_results(config.runs)
+    evaluations = with_names(evaluations)
+    runs = with_names([_with_training_rows(run) for run in runs])
     for run in runs:
         if run.recipe and len(run.metrics["train"]) < run.recipe.steps:
             logger.warning("warning: %s has %d of its %d steps", run.path, len(run.metrics["train"]), run.recipe.steps)
-    tables = write_report(Outputs("report"), config.output, compared, runs)
-    logger.info("%s\nsaved the tables and plots in %s", tables, config.output)
-
-
-def _is_validated_to_the_end(curves: dict[str, list[dict[str, float]]], steps: int) -> bool:
-    return bool(curves["validation"]) and curves["validation"][-1]["step"] == steps
+    compared = evaluations + _last_validations(runs, evaluations)
+    warnings = caveats(compared)
+    tables = write_report(Outputs("report"), config.output, compared, runs, warnings)
+    logger.info("%s", tables)
+    if warnings:
+        logger.warning("%s", warnings)
+    logger.info("saved the tables and plots in %s", config.output)

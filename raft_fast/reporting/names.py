@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from raft_fast.config import TrainConfig
 from raft_fast.objectives import OBJECTIVES
@@ -64,34 +63,68 @@ def _with_test_set_names(results: Sequence[Result]) -> list[Result]:
 
 
 def _with_settings(result: Result, names: set[str], data_names: dict[str, str]) -> Result:
+    """Returns the result with those of its settings in its method's name."""
     if result.recipe and not result.recipe.label:
         names = names | {name for name in _VARIANTS if result.settings[name] != TrainConfig.model_fields[name].default}
+    parts = [result.method]
+    for name, value in result.settings.items():
+        if name not in names:
+            continue
+        if name == "data":
+            value = data_names[value]
+        elif value in (None, "", []):
+            value = "none"
+        parts.append(f"{name.replace('_', ' ')} {value}")
+    return replace(result, method=", ".join(parts))
 
-    def shown(name: str, value: Any) -> Any:
-        return data_names[value] if name == "data" else "none" if value in (None, "", []) else value
 
-    parts = [
-        f"{name.replace('_', ' ')} {shown(name, value)}" for name, value in result.settings.items() if name in names
-    ]
-    return replace(result, method=", ".join([result.method, *parts]))
+def _with_content(cell: list[Result]) -> list[Result]:
+    """Sets apart the results of one cell whose files had the same names and other content."""
+    changed = []
+    for name in ("training rows", "model", "matcher"):
+        checksums = {result.content[name] for result in cell if name in result.content}
+        if len(checksums) > 1:
+            changed.append(name)
+    named = []
+    for result in cell:
+        parts = [f"{name} ({result.content.get(name, 'not recorded')})" for name in changed]
+        named.append(replace(result, method=", ".join([result.method, *parts])))
+    return named
+
+
+def _with_folders(cell: list[Result]) -> list[Result]:
+    """Sets apart the results of one cell that are not different seeds, but one run repeated."""
+    seeds = {result.recipe and result.recipe.seed for result in cell}
+    if len(seeds) == len(cell):
+        return cell
+    folders = _short_paths([f"{result.path}/_" for result in cell])
+    return [replace(result, method=f"{result.method} [{folders[f'{result.path}/_']}]") for result in cell]
+
+
+def _place(result: Result) -> int:
+    if result.recipe is None:
+        return -1
+    order = sorted(OBJECTIVES, key=lambda objective: objective == "raft")
+    return order.index(result.recipe.objective)
 
 
 def with_names(results: Sequence[Result]) -> list[Result]:
     """Returns the results with short, distinct names, in the paper's order: no adapter, the baselines, RAFT."""
+    if not results:
+        return []
     named = []
-    for of_method in _grouped(_with_test_set_names(results) if results else [], lambda result: result.method):
+    for of_method in _grouped(_with_test_set_names(results), lambda result: result.method):
         cells = _grouped(of_method, lambda result: result.data)
-        names = (_differing(of_method) - _BY_DATA).union(*map(_differing, cells))
+        names = _differing(of_method) - _BY_DATA
+        for cell in cells:
+            names |= _differing(cell)
         for cell in cells:
             data_names = _short_paths([result.settings["data"] for result in cell]) if cell[0].recipe else {}
             named += [_with_settings(result, names, data_names) for result in cell]
 
-    distinct = []
-    for cell in _grouped(named, lambda result: (result.method, result.data)):
-        if len({result.recipe and result.recipe.seed for result in cell}) < len(cell):  # one run, repeated
-            folders = _short_paths([f"{result.path}/_" for result in cell])
-            cell = [replace(result, method=f"{result.method} [{folders[f'{result.path}/_']}]") for result in cell]
-        distinct += cell
-
-    order = [*list(OBJECTIVES)[1:], "raft"]
-    return sorted(distinct, key=lambda result: order.index(result.recipe.objective) if result.recipe else -1)
+    for set_apart in (_with_content, _with_folders):
+        cells = _grouped(named, lambda result: (result.method, result.data))
+        named = []
+        for cell in cells:
+            named += set_apart(cell)
+    return sorted(named, key=_place)

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from raft_fast.config import FolderConfig, TrainConfig, TrainingExecution
 from raft_fast.data.formats import read_text
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
+from raft_fast.outputs import Outputs
 from raft_fast.recipes import FORMAT_VERSION, answers_with_reasoning, portable_settings, read_recipe, training_recipe
 
 logger = logging.getLogger(__name__)
@@ -42,14 +42,20 @@ class Result:
     metrics: dict[str, Any]  # of a run: "train" and "validation", each a list of steps
     data_checksum: str | None  # of the test set's content. Runs, and evaluations by release 0.1.0, have none.
     rows_digest: str | None  # of the ids and answers in its predictions. None if those are lost.
+    # Checksums of the "training rows", the "model" and the "matcher", where the result has stored them.
+    content: dict[str, str] = field(default_factory=dict)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """Returns the value of each line of JSON. A last line that is still being written is left for next time."""
+    if not path.exists():
+        return []
     values = []
-    for number, line in enumerate(read_text(path).split("\n")[:-1] if path.exists() else (), 1):
+    for number, line in enumerate(read_text(path).split("\n")[:-1], 1):
+        if not line.strip():
+            continue
         try:
-            values += [json.loads(line)] if line.strip() else []
+            values.append(json.loads(line))
         except ValueError as error:
             raise UserError(f"{path}:{number}: not valid JSON: {error}") from None
     return values
@@ -73,101 +79,133 @@ def _as_one(paths: str | list[str] | None) -> str:
 
 
 def _method(recipe: TrainConfig) -> str:
+    title = OBJECTIVES[recipe.objective].title
     if recipe.label or not recipe.adapter:
-        return recipe.label or OBJECTIVES[recipe.objective].title
+        return recipe.label or title
     earlier = training_recipe(recipe.adapter)
-    stage = f"after {OBJECTIVES[earlier.objective].title}" if earlier else "2-stage"
-    return f"{OBJECTIVES[recipe.objective].title} ({stage})"
+    if earlier:
+        return f"{title} (after {OBJECTIVES[earlier.objective].title})"
+    return f"{title} (2-stage)"
 
 
-def _method_settings(recipe: TrainConfig | None) -> dict[str, Any]:
+def method_settings(recipe: TrainConfig | None) -> dict[str, Any]:
+    """Returns the settings in which two runs must agree to be seeds of one method."""
     if not recipe:
         return {}
     settings = {name: value for name, value in portable_settings(recipe).items() if name not in _INCIDENTAL}
-    return settings | {"data": _as_one(settings["data"])}
+    settings["data"] = _as_one(settings["data"])
+    objective = OBJECTIVES[recipe.objective]
+    if not (objective.prefers and objective.imitates == "answer"):  # it has no effect, and its default has changed
+        del settings["unpaired"]
+    return settings
 
 
 def _read_run(folder: Path) -> Result:
     recipe = read_recipe(folder / "config.yaml")
-    curves = {"train": "metrics.jsonl", "validation": "validation_metrics.jsonl"}
-    metrics = {name: read_lines(folder / file) for name, file in curves.items()}
-    is_validated = recipe.eval_data or metrics["validation"]
-    digest = _rows_digest(min(folder.glob("predictions/step-*.jsonl"), default=None)) if is_validated else ""
-    data = _as_one(portable_settings(recipe)["eval_data" if recipe.eval_data else "data"])
-    return Result(folder, recipe, data, _method(recipe), _method_settings(recipe), metrics, None, digest)
+    metrics = {
+        "train": read_lines(folder / "metrics.jsonl"),
+        "validation": read_lines(folder / "validation_metrics.jsonl"),
+    }
+    digest: str | None = ""
+    if recipe.eval_data or metrics["validation"]:
+        digest = _rows_digest(min(folder.glob("predictions/step-*.jsonl"), default=None))
+    settings = portable_settings(recipe)
+    data = _as_one(settings["eval_data"] or settings["data"])
+    return Result(folder, recipe, data, _method(recipe), method_settings(recipe), metrics, None, digest)
 
 
-def _read_evaluation(path: Path, metrics: dict[str, Any]) -> Result:
+def _evaluated_method(settings: dict[str, Any], recipe: TrainConfig | None) -> str:
+    if settings.get("base_url"):
+        method = f"{settings['model']}, served at {settings['base_url']}"
+    elif recipe:
+        method = _method(recipe)
+        folder = Path(settings["adapter"] or settings["model"]).name
+        if folder == "best" or folder.startswith("step-"):
+            method += f", {folder}"
+    elif settings["adapter"]:
+        method = f"{Path(settings['model']).name} + {settings['adapter']}"
+    else:
+        method = f"{Path(settings['model']).name}, no adapter"
+    usually_reasons = recipe is not None and answers_with_reasoning(recipe)
+    if settings["reasoning"] == usually_reasons:
+        return method
+    if settings["reasoning"]:
+        return f"{method}, with reasoning"
+    return f"{method}, direct"
+
+
+def _content(metrics: dict[str, Any], is_tuned_model: bool) -> dict[str, str]:
+    fingerprint = metrics.get("fingerprint", {})
+    checksums = {"training rows": metrics.get("training_rows"), "matcher": fingerprint.get("matcher_checksum")}
+    if not is_tuned_model:  # each seed has its own
+        checksums["model"] = fingerprint.get("model_checksum")
+    return {name: checksum for name, checksum in checksums.items() if checksum}
+
+
+def _read_evaluation(path: Path) -> Result:
     try:
+        metrics = json.loads(path.read_bytes())
         if metrics["format_version"] != FORMAT_VERSION:
             raise ValueError(f"its format is {metrics['format_version']}, and this release reads {FORMAT_VERSION}")
-        settings, recipe = metrics["settings"], metrics["training"] and TrainConfig.model_validate(metrics["training"])
+        asked = metrics["settings"]
+        recipe = TrainConfig.model_validate(metrics["training"]) if metrics["training"] else None
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path}: not an evaluation by `raft-fast eval`: {error}") from None
-    if not recipe:
-        model = Path(settings["model"]).name
-        method = f"{model} + {settings['adapter']}" if settings["adapter"] else f"{model}, no adapter"
-    else:
-        name = Path(settings["adapter"] or settings["model"]).name
-        method = _method(recipe) + (f", {name}" if name == "best" or name.startswith("step-") else "")
-    if settings["reasoning"] != bool(recipe and answers_with_reasoning(recipe)):
-        method += ", with reasoning" if settings["reasoning"] else ", direct"
-    trained = _method_settings(recipe)
-    given = trained | ({"model": settings["model"]} if recipe and recipe.full_fine_tuning else {})  # its own folder
-    asked = {f"evaluation_{name}": settings[name] for name in _OF_EVALUATION if settings[name] != given.get(name)}
-    digest = _rows_digest(path.with_name("predictions.jsonl"))
+        raise UserError(f"{path}: cannot be read as an evaluation: {error}") from None
+    settings = method_settings(recipe)
+    as_trained = dict(settings)
+    if recipe and recipe.full_fine_tuning:
+        as_trained["model"] = asked["model"]  # its own folder
+    for name in _OF_EVALUATION:
+        if asked[name] != as_trained.get(name):
+            settings[f"evaluation_{name}"] = asked[name]
     return Result(
-        path.parent,
-        recipe,
-        _as_one(settings["data"]),
-        method,
-        trained | asked,
-        metrics,
-        metrics.get("data_checksum"),
-        digest,
+        path=path.parent,
+        recipe=recipe,
+        data=_as_one(asked["data"]),
+        method=_evaluated_method(asked, recipe),
+        settings=settings,
+        metrics=metrics,
+        data_checksum=metrics.get("data_checksum"),
+        rows_digest=_rows_digest(path.with_name("predictions.jsonl")),
+        content=_content(metrics, is_tuned_model=recipe is not None and not asked["adapter"]),
     )
 
 
-def _our_metrics(path: Path) -> dict[str, Any] | None:
-    try:
-        metrics = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        logger.warning("skipped %s: cannot be read as JSON (%s)", path, error)
+def _was_written_by(command: str, path: Path) -> bool:
+    return path.is_file() and not Outputs(command).foreign_files(path, by_name=True)
+
+
+def _read(path: Path) -> Result | None:
+    """Returns the result that a metrics.json or a metrics.jsonl stands for, or None if it is not one of ours."""
+    if path.suffix == ".json":
+        if _was_written_by("eval", path):
+            return _read_evaluation(path)
+        logger.warning("skipped %s: not written by `raft-fast eval`", path)
         return None
-    if isinstance(metrics, dict) and {"format_version", "settings", "training"} <= metrics.keys():
-        return metrics
-    logger.warning("skipped %s: not written by `raft-fast eval`", path)
+    folder = path.parent
+    if _was_written_by("train", folder / "config.yaml"):
+        return _read_run(folder)
+    is_in_a_run = folder.parent.name == "checkpoints" and _was_written_by("train", folder.parents[1] / "config.yaml")
+    if not (is_in_a_run or (folder / "checkpoint.json").exists()):  # a checkpoint holds a copy
+        logger.warning("skipped %s: no config.yaml of `raft-fast train` is beside it", path)
     return None
-
-
-def _is_run(folder: Path) -> bool:
-    """Whether the metrics.jsonl in this folder is a run's own, and neither a checkpoint's copy nor another tool's."""
-    if (folder / "checkpoint.json").exists() or (
-        folder.parent.name == "checkpoints" and _has_recipe(folder.parents[1])
-    ):
-        return False
-    if not (is_ours := _has_recipe(folder)):
-        logger.warning("skipped %s: no config.yaml of `raft-fast train` is beside it", folder / "metrics.jsonl")
-    return is_ours
-
-
-def _has_recipe(folder: Path) -> bool:
-    recipe = folder / "config.yaml"
-    keys = re.findall(rb"(?m)^(\w+):", recipe.read_bytes()) if recipe.is_file() else []  # at the top level
-    return {b"format_version", b"objective"} <= set(keys)
 
 
 def find_results(folders: Sequence[Path]) -> tuple[list[Result], list[Result]]:
     """Returns the evaluations and the runs in these folders, at any depth. Other tools' files are named and skipped."""
     found: dict[Path, Result | None] = {}  # by file, since one folder may lie in another
     for folder in folders:
-        paths = sorted({path.resolve() for name in ("metrics.json", "metrics.jsonl") for path in folder.rglob(name)})
-        for path in (path for path in paths if path not in found):
-            if path.suffix == ".jsonl":
-                found[path] = _read_run(path.parent) if _is_run(path.parent) else None
-            else:
-                found[path] = _read_evaluation(path, metrics) if (metrics := _our_metrics(path)) else None
+        paths = {path.resolve() for path in [*folder.rglob("metrics.json"), *folder.rglob("metrics.jsonl")]}
+        for path in sorted(paths - found.keys()):
+            found[path] = _read(path)
         if not any(found[path] for path in paths):
             raise UserError(f"{folder}: holds no run (metrics.jsonl) and no evaluation (metrics.json)")
-    results = [(path.suffix == ".jsonl", result) for path in sorted(found) if (result := found[path])]
-    return [result for is_run, result in results if not is_run], [result for is_run, result in results if is_run]
+    evaluations = []
+    runs = []
+    for path in sorted(found):
+        result = found[path]
+        if result and path.suffix == ".json":
+            evaluations.append(result)
+        elif result:
+            runs.append(result)
+    return evaluations, runs

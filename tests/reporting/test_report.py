@@ -1,5 +1,6 @@
 import csv
 import json
+from unittest import mock
 
 import pytest
 
@@ -32,6 +33,7 @@ def add_run(tmp_path):
         test="test.jsonl",
         checksum="",
         rows="a",
+        stored=(),
         **settings,
     ):
         output = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
@@ -49,6 +51,7 @@ def add_run(tmp_path):
                 **dict(asked),
             )
             origin = {"format_version": 1, "settings": portable_settings(asked), "training": portable_settings(recipe)}
+            origin |= dict(stored)
             origin |= {"data_checksum": checksum} if checksum else {}
             (output / "metrics.json").write_text(json.dumps(metrics(n_right) | origin))
             if rows:
@@ -57,8 +60,10 @@ def add_run(tmp_path):
     return add
 
 
-def report(tmp_path):
-    assert run_command("report", [str(tmp_path / "runs"), "--output", str(tmp_path / "report")]) == 0
+def report(tmp_path, plots=lambda *results: {}):
+    """Without plots unless asked, since they take most of its time."""
+    with mock.patch("raft_fast.reporting.plots.make_plots", plots):
+        assert run_command("report", [str(tmp_path / "runs"), "--output", str(tmp_path / "report")]) == 0
     return (tmp_path / "report/report.md").read_text()
 
 
@@ -96,6 +101,32 @@ def test_nothing_else_is_averaged(add_run, tmp_path, other, names):
     assert [row[0] for row in accuracy_rows(tmp_path)] == names
 
 
+def test_other_content_under_the_same_names_is_not_averaged_and_an_older_result_still_is(add_run, tmp_path):
+    add_run(2, seed=0, stored={"fingerprint": {"model_checksum": "aa"}})
+    add_run(4, seed=1)
+    assert accuracy_rows(tmp_path) == [["RAFT", "30.0 ± 14.1"]]
+    add_run(8, seed=2, stored={"fingerprint": {"model_checksum": "bb"}})
+    names = [row[0] for row in accuracy_rows(tmp_path)]
+    assert names == ["RAFT, model (aa)", "RAFT, model (not recorded)", "RAFT, model (bb)"]
+
+
+@pytest.mark.parametrize(
+    ("sft", "raft", "unpaired", "words"),
+    [
+        ({"training_rows": "9 rows"}, {"training_rows": "7 rows"}, "drop", "a difference (SFT: 9 rows; RAFT: 7 rows)"),
+        ({"training_rows": "9 rows"}, {"training_rows": "9 rows"}, "drop", None),
+        ({}, {}, "drop", "may have trained on different rows"),
+        ({}, {}, "keep", None),
+        ({"fingerprint": {}}, {"fingerprint": {"matcher_checksum": "aa"}}, "keep", "different matchers"),
+    ],
+)
+def test_it_says_when_methods_are_not_like_for_like(add_run, tmp_path, capsys, sft, raft, unpaired, words):
+    add_run(2, objective="sft", stored=sft)
+    add_run(8, unpaired=unpaired, stored=raft)
+    for text in (report(tmp_path), capsys.readouterr().out):
+        assert words in text if words else "Not like for like" not in text
+
+
 def test_the_plots_show_the_mean_over_seeds(add_run, tmp_path):
     for n_right, beta, seed in ((2, 0.1, 0), (4, 0.1, 1), (9, 0.001, 0)):
         add_run(n_right, beta=beta, seed=seed)
@@ -129,7 +160,8 @@ def test_the_plots_set_like_beside_like(add_run, tmp_path):
 
 def test_a_label_stays_text_and_a_run_without_an_evaluation_shows_its_validation(add_run, tmp_path):
     add_run(5, evaluated=False, label="=1+1 | <b>$\\bad$")
-    assert "| birds/traces (in training) |\n| --- | --- |\n| =1+1 \\| \\<b\\>\\$\\\\bad\\$ | 50.0" in report(tmp_path)
+    page = report(tmp_path, make_plots)
+    assert "| birds/traces (in training) |\n| --- | --- |\n| =1+1 \\| \\<b\\>\\$\\\\bad\\$ | 50.0" in page
     with (tmp_path / "report/results.csv").open(encoding="utf-8-sig") as file:
         assert next(csv.DictReader(file))["method"].startswith("'=1+1")
     assert (tmp_path / "report/loss.png").read_bytes().startswith(b"\x89PNG")

@@ -1,1 +1,1 @@
-"""The parts of `raft-fast compare`: its settings, its rows, and its folder."""
+"""The parts of `raft-fast compare`: its settings, rows, jobs and folder."""

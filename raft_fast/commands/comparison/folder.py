@@ -1,4 +1,4 @@
-"""A comparison's folder: the rows that its runs read, and the record of what is finished."""
+"""A comparison's folder: its rows, and the record of which results are finished and of what made them."""
 
 import json
 import logging
@@ -6,125 +6,210 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from raft_fast.batch.example import Example
-from raft_fast.commands.comparison.settings import CompareConfig
+from pydantic import BaseModel, ValidationError
+
+from raft_fast import fingerprints, judge
+from raft_fast.batch.task import TemplateOptions
+from raft_fast.commands.comparison.jobs import Job
+from raft_fast.commands.comparison.rows import Rows, StoredSplit
+from raft_fast.commands.comparison.settings import CompareConfig, trained_weights
 from raft_fast.config import TrainConfig
 from raft_fast.data.canonical import write_examples
 from raft_fast.errors import UserError
-from raft_fast.files import check_writable, checksum, write_whole
+from raft_fast.evaluation.trained_on import digest
+from raft_fast.files import cached_checksum, check_writable
+from raft_fast.outputs import Outputs
 from raft_fast.recipes import FORMAT_VERSION
-from raft_fast.training.run_folder import fingerprint, run_identity
+from raft_fast.reporting.results import read_lines
+from raft_fast.training.run_folder import run_identity
 
 logger = logging.getLogger(__name__)
 
-_RECORD = "comparison.json"
-_OUR_NAMES = "rows", "runs", "report.md", "results.csv"
-# These say which runs there are, and leave each run as it is.
-_MAY_CHANGE = {
-    "seed",
-    "seeds",
-    "beta",
-    "betas",
-    "objectives",
-    "validation_share",
-    "test_data",
-    "eval_data",
-    "likelihoods",
-}
+OUTPUTS = Outputs("compare")
+_SPLITS = "train", "validation", "test"
+# These say which runs there are and which rows they get. The training rows themselves are compared.
+_CHOOSE_JOBS = {"seed", "seeds", "beta", "betas", "objectives", "likelihoods"}
+_CHOOSE_ROWS = {"test_data", "test_share", "eval_data", "validation_share"}
+# A change of these needs new evaluations and no new training, unless they pick each run's best adapter.
+_JUDGING = {"matcher", "matcher_checksum", "max_new_tokens"}
+_BETAS_DO_NOT_ADD = (
+    "Without --eval-data, several betas hold validation rows out of --data and a single beta does not, so the training "
+    "rows would change. Betas add to a comparison that was begun with --eval-data, or with several betas.\n"
+)
+
+
+class Record(BaseModel):
+    """The content of comparison.json."""
+
+    format_version: int = FORMAT_VERSION
+    settings: dict[str, Any]  # the fingerprint of all that the runs share
+    # {a job's folder: the fingerprint of what made its result, and of the result}. An earlier release kept only the
+    # checksum of the job's rows, and no `template`.
+    finished: dict[str, dict[str, Any] | str]
+    template: TemplateOptions = TemplateOptions(framing="prompt")
+    results: dict[str, Any] | None = None
+
+    @property
+    def is_from_earlier_release(self) -> bool:
+        return self.template.framing == "prompt"
+
+
+def _record_path(config: CompareConfig) -> Path:
+    return config.output / "comparison.json"
+
+
+def read_record(config: CompareConfig) -> Record | None:
+    """Returns the stored record, if any. Raises a UserError if the comparison would replace a file of the user's."""
+    check_writable("--output", config.output)
+    runs = config.output / "runs"
+    given = [*(config.data or ()), *(config.test_data or ()), config.eval_data, config.adapter, Path(config.model)]
+    inputs = [path for path in given if path and path.exists()]
+    for path in inputs:
+        if path.resolve().is_relative_to(runs.resolve()):
+            raise UserError(f"{config.output} holds {path}, an input of this command; choose another --output")
+    path = _record_path(config)
+    report = [config.output / name for name in ("report.md", "results.csv", "loss.png")]
+    OUTPUTS.check_replaceable(path, *report, *map(config.rows_file, _SPLITS), inputs=inputs)
+    if not path.exists():
+        if runs.exists():
+            raise UserError(f"`raft-fast compare` did not write {runs}; move that away, or choose another --output")
+        return None
+    try:
+        record = Record.model_validate_json(path.read_bytes())
+    except ValidationError:
+        record = None
+    if record is None or record.format_version != FORMAT_VERSION:
+        raise UserError(f"{path} is not in format {FORMAT_VERSION}, which this release reads")
+    return record
+
+
+def stored_split(config: CompareConfig) -> StoredSplit:
+    training = {row["id"] for row in read_lines(config.rows_file("train"))}
+    validation = {row["id"] for row in read_lines(config.rows_file("validation"))}
+    return StoredSplit(training, validation)
+
+
+def _checksums(paths: Sequence[Path]) -> dict[str, str]:
+    return {path.name: cached_checksum(path)[:16] for path in paths if path.is_file()}
+
+
+def _checksums_of_weights(run: TrainConfig) -> dict[str, str]:
+    return _checksums(sorted(trained_weights(run).glob("*.safetensors")))
+
+
+def _checksum_of_judge() -> str:
+    """The built-in judge decides what is right as a user's matcher does, and it changes between releases."""
+    return digest(_checksums(sorted(Path(judge.__file__).parent.glob("*.py"))))
 
 
 class ComparisonFolder:
     """Only the first rank changes it, under the folder's lock."""
 
-    def __init__(self, config: CompareConfig) -> None:
-        self._config, self.path = config, config.output
-        self._record: dict[str, Any] = {}
+    def __init__(self, config: CompareConfig, rows: Rows) -> None:
+        """Takes the fingerprint of the rows, the model and the matcher as they are now. Writes nothing."""
+        self._config = config
+        self._rows = rows
+        self._checksums = {split: fingerprints.of_rows(of_split) for split, of_split in rows.splits.items()}
+        training = rows.splits["train"]
+        identity = run_identity(config.in_steps(len(training)), training, rows.splits["validation"])
+        self._judging = {name: identity.get(name) for name in ("matcher_checksum", "max_new_tokens")}
+        self._judging["judge_checksum"] = _checksum_of_judge()
+        may_change = _CHOOSE_JOBS | _CHOOSE_ROWS
+        if not config.eval_every:
+            may_change |= _JUDGING
+        settings = {name: value for name, value in identity.items() if name not in may_change}
+        if config.eval_every:
+            settings["eval_data"] = self._checksums["validation"]
+        self._record = Record(settings=settings, finished={}, template=rows.encoder.task.template)
 
-    def rows(self, split: str) -> Path:
-        return self.path / "rows" / f"{split}.jsonl"
+    def continues(self, stored: Record | None) -> bool:
+        """Takes over the stored results if they had these settings, and returns whether it did.
 
-    def _stored(self) -> dict[str, Any] | None:
-        if not (path := self.path / _RECORD).exists():
-            return None
-        try:
-            record = json.loads(path.read_bytes())
-            is_ours = {"format_version", "settings", "finished", "files"} <= record.keys()
-        except (ValueError, AttributeError):
-            is_ours = False
-        if not is_ours:
-            raise UserError(f"{path} was not written by `raft-fast compare`; choose another --output")
-        if record["format_version"] != FORMAT_VERSION:
-            raise UserError(f"{path} has format {record['format_version']!r}, and this release reads {FORMAT_VERSION}")
-        return record
+        Raises a UserError if they had others, unless they may be overwritten.
+        """
+        self._record.finished = {}
+        if stored is None:
+            return False
+        changes = fingerprints.changes(stored.settings, self._record.settings)
+        if not changes:
+            self._record.finished = dict(stored.finished)
+            return True
+        if self._config.overwrite or not stored.finished:
+            return False
+        lines = "".join(f"  {change}\n" for change in changes)
+        if self._holds_out_otherwise(stored):
+            lines += _BETAS_DO_NOT_ADD
+        raise UserError(
+            f"{self._config.output} holds a comparison with other settings or data:\n{lines}"
+            "To start anew, choose another --output, or pass --overwrite."
+        )
 
-    def check_free(self) -> None:
-        """Raises a UserError if the comparison would replace anything of the user's."""
-        config, stored = self._config, self._stored()
-        check_writable("--output", self.path)
-        for source in filter(None, [*(config.data or ()), *(config.test_data or ()), config.eval_data, config.adapter]):
-            if any(source.resolve().is_relative_to((self.path / name).resolve()) for name in _OUR_NAMES):
-                raise UserError(f"{self.path} holds {source}, an input of this command; choose another --output")
-        if stored:
-            foreign = [path for path in self._row_files() if checksum(path) not in stored["files"]]
-        else:
-            foreign = [path for path in (self.path / name for name in _OUR_NAMES) if path.exists()]
-        if foreign:
-            raise UserError(f"`raft-fast compare` did not write {foreign[0]}; move that, or choose another --output")
+    def _holds_out_otherwise(self, stored: Record) -> bool:
+        if self._config.eval_data or stored.settings["data"] == self._checksums["train"]:
+            return False
+        had_validation = bool(stored_split(self._config).validation)
+        return had_validation != self._config.needs_validation
 
-    def _row_files(self) -> list[Path]:
-        return [path for path in map(self.rows, ("train", "validation", "test")) if path.exists()]
-
-    def _still_finished(self, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, str]:
-        then = TrainConfig().model_dump(mode="json") | stored["settings"]  # for settings that are newer
-        changes = [
-            f"\n  --{name.replace('_', '-')} was {then.get(name)!r}, and is now {value!r}"
-            for name, value in settings.items()
-            if then.get(name) != value
-        ]
-        if changes and stored["finished"] and not self._config.overwrite:
-            raise UserError(
-                f"{self.path} holds a comparison with other settings or data:{''.join(changes)}\n"
-                "To start anew, choose another --output, or pass --overwrite."
-            )
-        return {} if changes else stored["finished"]
-
-    def claim(self, splits: Mapping[str, Sequence[Example]]) -> None:
-        """Writes the rows, and keeps as finished what an earlier command did with the same settings."""
-        self.check_free()
-        config, stored = self._config, self._stored()
-        identity = run_identity(config.in_steps(len(splits["train"])), splits["train"], splits["validation"])
-        settings = {name: value for name, value in identity.items() if name not in _MAY_CHANGE}
-        if config.eval_every:  # these rows then pick each run's best adapter
-            settings["eval_data"] = fingerprint(splits["validation"])
-        finished = self._still_finished(stored, settings) if stored else {}
-        self._record = {"format_version": FORMAT_VERSION, "settings": settings, "finished": finished}
-        self._record["files"] = [checksum(path) for path in self._row_files()]
+    def claim(self) -> None:
+        """Writes the record and the rows. A report that is about other settings goes."""
+        folder = self._config.output
+        if not self.continues(read_record(self._config)):
+            report = [folder / "report.md", folder / "results.csv", *folder.glob("*.png")]
+            OUTPUTS.remove(*filter(OUTPUTS.wrote, report))
         self._save()
-        for split, rows in splits.items():
-            write_examples(new := self.rows(f".{split}"), rows)
-            self._record["files"].append(checksum(new))
-            self._save()  # first, since a kill may leave the old file or the new
-            new.replace(self.rows(split))
+        for split, rows in self._rows.splits.items():
+            with OUTPUTS.replacing(self._config.rows_file(split)) as partial:
+                write_examples(partial, rows)
 
     def _save(self) -> None:
-        write_whole(self.path / _RECORD, f"{json.dumps(self._record, indent=2)}\n".encode())
+        content = json.dumps(self._record.model_dump(mode="json", exclude_none=True), indent=2)
+        OUTPUTS.write(_record_path(self._config), f"{content}\n".encode())
 
-    def is_finished(self, name: str, rows: str) -> bool:
-        """Whether that run or evaluation was finished on the rows with that checksum, and is still there."""
-        is_there = any((self.path / name / result).exists() for result in ("adapter", "model", "metrics.json"))
-        return is_there and self._record["finished"].get(name) == rows
+    def name_of(self, job: Job) -> str:
+        return job.output.relative_to(self._config.output).as_posix()
 
-    def mark(self, name: str, rows: str | None) -> None:
-        """Records a run or an evaluation as finished on the rows with that checksum, or with None as unfinished."""
-        marks = self._record["finished"]
-        if rows:
-            marks[name] = rows
-        else:  # and so are the evaluations within it
-            self._record["finished"] = {
-                key: value for key, value in marks.items() if not Path(key).is_relative_to(name)
-            }
+    def _fingerprint(self, job: Job) -> dict[str, Any]:
+        """Returns what makes the job's result, beside the shared settings, and checksums of the files that it left."""
+        found: dict[str, Any] = {"rows": self._checksums[job.split]}
+        if job.run:
+            found["weights"] = _checksums_of_weights(job.run)
+        if job.run and job.trains:
+            found["beta"] = job.run.objective_beta
+            found["files"] = _checksums([job.output / "metrics.jsonl"])
+            return found
+        found |= self._judging
+        found["likelihoods"] = self._config.scores_likelihoods(job.split)
+        found["files"] = _checksums([job.output / "metrics.json", job.output / "predictions.jsonl"])
+        return found
+
+    def _is_finished(self, job: Job) -> bool:
+        name = self.name_of(job)
+        stored = self._record.finished.get(name)
+        if stored is None:
+            return False
+        now = self._fingerprint(job)
+        # From an earlier release. Its runs are kept; its evaluations had another judge, so they are done again.
+        if job.trains and stored == now["rows"] and now["weights"]:
+            self._record.finished[name] = now
+            return True
+        if stored != now:
+            logger.info("%s is done again: its files, or what made them, have changed", name)
+        return stored == now
+
+    def unfinished(self, jobs: Sequence[Job]) -> list[Job]:
+        """Returns the jobs whose result is missing or stale, with the evaluations of the runs among them."""
+        found = []
+        retrained = set()
+        for job in jobs:
+            if job.output.parent in retrained or not self._is_finished(job):
+                found.append(job)
+                retrained.add(job.output)
+        return found
+
+    def mark_finished(self, job: Job) -> None:
+        self._record.finished[self.name_of(job)] = self._fingerprint(job)
         self._save()
 
     def save_results(self, results: Mapping[str, Any]) -> None:
-        self._record["results"] = results
+        self._record.results = dict(results)
         self._save()

@@ -1,24 +1,30 @@
 """Reads a comparison's rows, and settles which are for training, for choosing beta, and for the verdict."""
 
-import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.commands.comparison.settings import CompareConfig, methods_of
-from raft_fast.data.classes import describe_classes, lost_classes, spare_rows
+from raft_fast.data.classes import describe_classes, lost_classes
 from raft_fast.data.reading import (
     TEST,
     TRAINING,
     VALIDATION,
-    RowCheck,
+    Part,
     describe_overlap,
     prompt_identity,
-    read_rows,
+    read_data_set,
     report_bad_rows,
 )
+from raft_fast.data.splitting import Splits, split_rows
 from raft_fast.errors import UserError
+from raft_fast.inputs import ModelFit, task_to_train_from
 from raft_fast.objectives import OBJECTIVES
+
+if TYPE_CHECKING:
+    from raft_fast.batch.tokenize import SequenceEncoder
 
 _ONE_BETA = "give other rows as --eval-data, or one beta as --betas"
 
@@ -27,33 +33,81 @@ _ONE_BETA = "give other rows as --eval-data, or one beta as --betas"
 class Rows:
     splits: dict[str, list[Example]]  # "train", "validation" and "test"
     warnings: list[str]
+    encoder: "SequenceEncoder"  # it holds the task of all three
 
 
-def _subject(row: Example) -> Hashable:
-    return row.images or prompt_identity(row)
+class StoredSplit(NamedTuple):
+    """The ids in the rows/ of a comparison that an earlier release began, which split them in another way."""
+
+    train: Container[str]
+    validation: Container[str]
 
 
-def _held_out(rows: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """Returns training and validation rows that share no question or image. The seeds have no say in it."""
-    shuffled = sorted(rows, key=lambda row: random.Random(f"validation {row.id}").random())
-    spare = spare_rows(shuffled)[: max(round(share * len(rows)), 1)]
-    subjects = {_subject(shuffled[index]) for index in spare}
-    training, validation = ([row for row in rows if (_subject(row) in subjects) == side] for side in (False, True))
+def _read(config: CompareConfig, fit: ModelFit, task: Task | None, as_released: bool) -> Splits:
+    """Returns the rows of --data, --eval-data and --test-data."""
+    assert config.data
+    parts = {"train": Part(config.data, TRAINING, fit)}
+    if config.eval_data:
+        parts["validation"] = Part(config.eval_data, VALIDATION, fit)
+    if config.test_data:
+        parts["test"] = Part(config.test_data, TEST, fit)
+    readings = read_data_set(list(parts.values()), config, task, as_released)
+    report_bad_rows(readings, config.skip_bad_rows)
+    good = {name: reading.good for name, reading in zip(parts, readings, strict=True)}
+    return Splits(good["train"], good.get("validation", []), good.get("test", []))
+
+
+def _with_held_out(given: Splits, config: CompareConfig) -> Splits:
+    """Takes from the training rows the splits that the user gave no file for. The seeds have no say in it."""
+    n_validation = 0
+    n_test = 0
+    remedies = []
+    if config.needs_validation and not given.validation:
+        n_validation = max(round(config.validation_share * len(given.train)), 1)
+        remedies.append(f"to choose beta, {_ONE_BETA}")
+    if not given.test:
+        n_test = max(round(config.test_share * len(given.train)), 1)
+        remedies.append("to test, give other rows as --test-data")
+    if not remedies:
+        return given
+    try:
+        held_out = split_rows(given.train, n_validation, n_test)
+    except UserError as error:
+        raise UserError("; ".join([str(error), *remedies])) from None
+    return Splits(held_out.train, given.validation or held_out.validation, given.test or held_out.test)
+
+
+def _with_stored_split(given: Splits, config: CompareConfig, stored: StoredSplit) -> Splits:
+    """Holds out the validation rows that were held out then. A row that is new trains, and so shows as a change."""
+    if given.validation or not given.test or not config.needs_validation:
+        return _with_held_out(given, config)
+    tested = set(map(prompt_identity, given.test))  # held-out rows that were test rows too were not stored
+    training = []
+    validation = []
+    for row in given.train:
+        if row.id not in stored.train and (row.id in stored.validation or prompt_identity(row) in tested):
+            validation.append(row)
+        else:
+            training.append(row)
     if not (training and validation):
-        raise UserError(f"the {len(rows)} training rows have none to spare for choosing beta; {_ONE_BETA}")
-    return training, validation
+        return _with_held_out(given, config)
+    return Splits(training, validation, given.test)
+
+
+def _without_prompts_of(rows: Sequence[Example], others: Sequence[Example]) -> list[Example]:
+    prompts = set(map(prompt_identity, others))
+    return [row for row in rows if prompt_identity(row) not in prompts]
 
 
 def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[str]) -> list[Example]:
+    """Returns the rows that every method trains on, and adds a warning about those without a pair."""
     paired = [row for row in rows if row.has_pair]
     if not paired:
         raise UserError("no training row has a right and a wrong trace; add them with `raft-fast sample --fill-pairs`")
     if len(paired) == len(rows):
         return rows
-    lacking, remedy = (
-        f"{len(rows) - len(paired)} of {len(rows)} training rows lack a pair",
-        "sample --fill-pairs adds pairs",
-    )
+    lacking = f"{len(rows) - len(paired)} of {len(rows)} training rows lack a pair"
+    remedy = "sample --fill-pairs adds pairs"
     if config.unpaired == "drop":
         lost = lost_classes(rows, paired)
         classes = f", nor on the classes {describe_classes(lost)}" if lost else ""
@@ -69,27 +123,50 @@ def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[s
     return rows
 
 
-def read_splits(config: CompareConfig, fits: RowCheck) -> Rows:
-    assert config.data and config.test_data
-    readings = [read_rows(config.data, config, TRAINING, fits), read_rows(config.test_data, config, TEST, fits)]
-    readings += [read_rows(config.eval_data, config, VALIDATION, fits)] if config.eval_data else []
-    report_bad_rows(readings, config.skip_bad_rows)
-    training, test, validation = readings[0].good, readings[1].good, readings[2].good if config.eval_data else []
-    if config.needs_validation and not validation:
-        training, validation = _held_out(training, config.validation_share)
-
-    warnings, tested = list[str](), set(map(prompt_identity, test))
-    untested = [row for row in validation if prompt_identity(row) not in tested]
-    if validation and not untested:
-        raise UserError(f"every validation row is a test row, and beta must not be chosen on those; {_ONE_BETA}")
-    if n_tested := len(validation) - len(untested):
-        warnings.append(
-            f"{n_tested} of {len(validation)} validation rows are test rows too, and are left out of validation."
+def _without_leaks(splits: Splits, warnings: list[str]) -> Splits:
+    """Leaves out the test rows that are training rows, and the validation rows that are test rows."""
+    test = _without_prompts_of(splits.test, splits.train)
+    if not test:
+        raise UserError(
+            "every test row is a training row, so a verdict would only measure memory; give other rows as "
+            "--test-data, or leave that flag out to hold some of --data out"
         )
-    training = _trained_by_all(training, config, warnings)
-    for name, held_out in (("Test", test), ("Validation", untested)):
-        if overlap := describe_overlap(training, held_out):
+    n_trained = len(splits.test) - len(test)
+    if n_trained:
+        warnings.append(f"{n_trained} of {len(splits.test)} test rows are training rows too, and are not tested.")
+
+    validation = _without_prompts_of(splits.validation, splits.test)
+    if splits.validation and not validation:
+        raise UserError(f"every validation row is a test row, and beta must not be chosen on those; {_ONE_BETA}")
+    n_tested = len(splits.validation) - len(validation)
+    if n_tested:
+        warnings.append(
+            f"{n_tested} of {len(splits.validation)} validation rows are test rows too, and are left out of validation."
+        )
+
+    for name, held_out in (("Test", test), ("Validation", validation)):
+        overlap = describe_overlap(splits.train, held_out)
+        if overlap:
             warnings.append(f"{name} accuracy may be inflated: {overlap}.")
-    if (n_repeats := len(test) - len(tested)) > 0:
-        warnings.append(f"{n_repeats} of {len(test)} test rows repeat another, which makes the intervals too narrow.")
-    return Rows({"train": training, "validation": untested, "test": test}, warnings)
+    return Splits(splits.train, validation, test)
+
+
+def read_splits(
+    config: CompareConfig, template: TemplateOptions | None = None, stored: StoredSplit | None = None
+) -> Rows:
+    """Reads each file once, under one task.
+
+    A comparison that is resumed gives its `template`, so that all its runs have one date and one format. One that an
+    earlier release began also gives its `stored` split, and its files are read as they were then.
+    """
+    task = None if stored else task_to_train_from(config)
+    if template:
+        task = (task or Task()).model_copy(update={"template": template})
+    fit = ModelFit(config, task)
+    given = _read(config, fit, task, as_released=stored is not None)
+    splits = _with_stored_split(given, config, stored) if stored else _with_held_out(given, config)
+    warnings: list[str] = []
+    training = _trained_by_all(splits.train, config, warnings)
+    splits = _without_leaks(Splits(training, splits.validation, splits.test), warnings)
+    by_name = {"train": splits.train, "validation": splits.validation, "test": splits.test}
+    return Rows(by_name, warnings, fit.encoder_for(splits.train))

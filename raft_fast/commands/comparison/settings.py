@@ -60,6 +60,10 @@ class CompareConfig(TrainConfig):
     def needs_validation(self) -> bool:
         return len(self.raft_betas) > 1 or self.eval_every > 0
 
+    def scores_likelihoods(self, split: str) -> bool:
+        """On the validation rows they break a tie between betas."""
+        return self.likelihoods or split == "validation"
+
     def rows_file(self, split: str) -> Path:
         return self.output / "rows" / f"{split}.jsonl"
 
@@ -127,6 +131,8 @@ def training_config(config: CompareConfig, method: Method, seed: int) -> TrainCo
         del settings[name]
     settings.update(objective=method.objective, beta=method.beta, seed=seed, overwrite=True)
     settings["data"] = config.rows_file("train")
+    if config.answer_format == "text":  # or `train` with this run's recipe would read the answers in another way
+        settings["answer_format"] = "text"
     settings["eval_data"] = None
     if config.eval_every:
         settings["eval_data"] = config.rows_file("validation")
