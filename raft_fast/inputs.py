@@ -92,20 +92,40 @@ def task_to_train_from(config: ModelConfig) -> Task | None:
 
 
 def _with_needed_traces(row: Example, config: ObjectiveConfig) -> Example:
+    """Returns the row without the traces that the objective never uses, which then need not fit the model."""
     objective = OBJECTIVES[config.objective]
     if objective.prefers or config.swap_pairs:
         return row
-    return replace(row, positives=row.positives if objective.imitates == "positive" else (), negatives=())
+    if objective.imitates == "positive":
+        return replace(row, negatives=())
+    return replace(row, positives=(), negatives=())
+
+
+def _report_left_out(rows: list[Example], usable: list[Example], count: str, could_be_kept: bool) -> None:
+    sentences = [f"{count}, and are left out"]
+    lost = lost_classes(rows, usable)
+    if lost:
+        sentences.append(f"These classes lose every row, and are not learned: {describe_classes(lost)}")
+    advice = "`raft-fast sample --fill-pairs` gets the missing traces"
+    if could_be_kept:
+        advice += "; --unpaired keep trains on their answers"
+    message = ". ".join([*sentences, advice])
+    if lost or len(rows) - len(usable) > _MANY_UNPAIRED * len(rows):
+        logger.warning("warning: %s", message)
+    else:
+        logger.info("%s", message)
 
 
 def trainable_rows(rows: list[Example], config: ObjectiveConfig, name: str) -> list[Example]:
-    """Returns the rows that the objective trains on, and says how many of the file `name` it cannot."""
+    """Returns the rows that the objective trains on, and says how many of the file `name` lack its traces."""
     objective = OBJECTIVES[config.objective]
     rows = [_with_needed_traces(row, config) for row in rows]
     if objective.prefers or config.swap_pairs:
-        usable, needs = [row for row in rows if row.has_pair], "a right or a wrong trace"
+        usable = [row for row in rows if row.has_pair]
+        needs = "a right or a wrong trace"
     elif objective.imitates == "positive":
-        usable, needs = [row for row in rows if row.positives], "a right trace"
+        usable = [row for row in rows if row.positives]
+        needs = "a right trace"
     else:
         return rows
     if not usable:
@@ -114,23 +134,21 @@ def trainable_rows(rows: list[Example], config: ObjectiveConfig, name: str) -> l
             "add some with `raft-fast sample --fill-pairs`, or use --objective sft"
         )
     usable = with_swapped_pairs(usable, config.swap_pairs, config.seed)
-    if n_unusable := len(rows) - len(usable):
-        count = f"{n_unusable} of {len(rows)} rows lack {needs}"
-        if config.unpaired == "keep" and objective.imitates == "answer":
-            logger.info("%s, and train the SFT term alone", count)
-            by_id = {row.id: row for row in usable}
-            return [by_id.get(row.id, row) for row in rows]
-        classes = lost_classes(rows, usable)
-        lost = f"These classes lose every row, and are not learned: {describe_classes(classes)}" if classes else ""
-        warning = "warning: " if lost or n_unusable > _MANY_UNPAIRED * len(rows) else ""
-        advice = "`raft-fast sample --fill-pairs` gets the missing traces"
-        advice += "; --unpaired keep trains on their answers" if objective.imitates == "answer" else ""
-        sentences = filter(None, [f"{warning}{count}, and are left out", lost, advice])
-        logger.log(logging.WARNING if warning else logging.INFO, "%s", ". ".join(sentences))
+    if len(usable) == len(rows):
+        return usable
+
+    count = f"{len(rows) - len(usable)} of {len(rows)} rows lack {needs}"
+    has_sft_term = objective.imitates == "answer"
+    if has_sft_term and config.unpaired == "keep":
+        logger.info("%s, and train the SFT term alone", count)
+        by_id = {row.id: row for row in usable}
+        return [by_id.get(row.id, row) for row in rows]
+    _report_left_out(rows, usable, count, could_be_kept=has_sft_term)
     return usable
 
 
 def check_packages(config: TrainConfig) -> None:
+    """Refuses a setting whose optional package is not installed."""
     for name in config.log_to:
         if find_spec(name) is None:
             raise UserError(f"--log-to {name} needs that package: pip install {name}")
@@ -168,7 +186,7 @@ def _read(config: TrainConfig, checkpoint: Path | None) -> Inputs:
     training = readings[0].good
     held_out = readings[1].good if config.eval_data else []
     encoder = fit.encoder_for(training)
-    if as_released and encoder.task.rows == "unknown" and encoder.task.question is None:
+    if as_released and len({row.task_question for row in training} - {None}) > 1:
         logger.warning(
             "warning: this run began under an earlier release, which asked its rows several questions, perhaps by "
             "their labels. It goes on with those prompts; a new run would ask all rows alike"

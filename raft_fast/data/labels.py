@@ -51,8 +51,8 @@ def _class_names(classes: tuple[str, ...]) -> dict[str, str]:
 
 
 def _folded(name: str) -> str:
-    """Two sources may spell one class differently."""
-    name = _readable(name).casefold()
+    """Returns what the spellings of one class have in common, in two sources or in two rows."""
+    name = unicodedata.normalize("NFKC", _readable(name)).casefold().removesuffix(".")
     return _SENTIMENT_OF.get(name, name)
 
 
@@ -84,8 +84,14 @@ def _label_sets(rows: Sequence[Labelled]) -> list[tuple[str, ...]]:
 
 def _merged(label_sets: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     """Returns all the classes in one sorted list, which is empty if they are too many to be choices."""
+
+    def precedence(labels: tuple[str, ...]) -> tuple[object, ...]:
+        """A source's list spells a class before a single label does, and a plain label before any other."""
+        is_single = len(labels) == 1
+        return is_single, is_single and labels[0] != _folded(labels[0]), labels
+
     names: list[str] = []
-    for labels in sorted(label_sets, key=lambda labels: (len(labels) == 1, labels)):  # lists before single labels
+    for labels in sorted(label_sets, key=precedence):
         known = set(map(_folded, names))
         names += [label for label in labels if _folded(label) not in known]
         if len(names) > MOST_CHOICES:

@@ -18,6 +18,7 @@ from raft_fast.data.without_answers import read_without_answers
 from raft_fast.errors import UserError
 from raft_fast.inputs import read_inputs
 from raft_fast.recipes import as_yaml
+from raft_fast.training.run_folder import OUTPUTS, RunFolder, run_identity
 from tests.data.published import write
 
 LABELS = ["positive", "negative", "neutral", "Pos", "neg", "sport", "0"]
@@ -63,9 +64,9 @@ def test_changing_a_rows_label_never_changes_its_prompt(tmp_path_factory, labels
     [
         (["Pos", "neg"], "Is this review negative or positive?\nA. negative\nB. positive", ["positive", "negative"]),
         (
-            ["positive", "neutral", "negative"],
+            ["positive", "neutral", "negative", "Neutral", "negative."],
             "What is the label of this text?\nA. negative\nB. neutral\nC. positive",
-            ["positive", "neutral", "negative"],
+            ["positive", "neutral", "negative", "neutral", "negative"],
         ),
         (["positive", "sport"], "What is the label of this text?", ["positive", "sport"]),
     ],
@@ -172,3 +173,21 @@ def test_training_on_from_an_adapter_keeps_its_task_in_the_templates_own_format(
     inputs = read_inputs(config)
     assert inputs.training[0].question_with_choices == "Text<br />0.\n\nMood?\nA. bad\nB. fair\nC. good"
     assert inputs.encoder.task == saved.with_settings(config)
+
+
+def test_a_resumed_run_keeps_its_checkpoints_template_options_and_a_new_run_in_its_place_does_not(tiny_model, tmp_path):
+    data = save(tmp_path / "rows.jsonl", texts("positive", "neutral", "negative"))
+    config = TrainConfig(model=str(tiny_model("llama")[0]), data=data, objective="sft", output=tmp_path / "run")
+    folder = RunFolder(config.output)
+    (checkpoint := folder.checkpoints / "step-1").mkdir(parents=True)
+    [then] = read_data_set([Part(data)], config, as_released=True)
+    folder.write_unfinished(run_identity(config, then.good, []), {})
+
+    resumed = read_inputs(config.model_copy(update={"overwrite": True}))
+    assert (resumed.training, resumed.encoder.task.template.framing) == (then.good, "prompt")
+    new = read_inputs(config.model_copy(update={"overwrite": True, "lr": 0.5}))
+    assert (new.training, new.encoder.task.template.framing) == (read_examples(data), "template")
+
+    Task(template=TemplateOptions(date="2001-02-03")).save(checkpoint)
+    OUTPUTS.record_folder(checkpoint)
+    assert read_inputs(config).encoder.task.template.date == "2001-02-03"
