@@ -14,7 +14,7 @@ class UserError(Exception):
 
 
 class CannotGoOn(UserError):
-    """Met while reading a row, but no fault of that row, so it is never skipped."""
+    """An error that came up while a row was read, but is not that row's fault. --skip-bad-rows does not skip it."""
 
 
 class Stopped(Exception):
@@ -31,15 +31,21 @@ def loading(what: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise UserError(f"cannot load {what}: {' '.join(str(error).split())}{remedy}") from None
+        cause = " ".join(str(error).split())
+        raise UserError(f"cannot load {what}: {cause}{remedy}") from None
 
 
 def raise_problems(problems: Sequence[str]) -> None:
     """Reports all problems at once, if there are any."""
-    if problems:
-        unlisted = [f"... and {len(problems) - _MOST_LISTED} more"] if len(problems) > _MOST_LISTED else []
-        raise UserError("\n".join([*problems[:_MOST_LISTED], *unlisted]))
+    if not problems:
+        return
+    lines = list(problems[:_MOST_LISTED])
+    if len(problems) > _MOST_LISTED:
+        lines.append(f"... and {len(problems) - _MOST_LISTED} more")
+    raise UserError("\n".join(lines))
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(word, list(known), 1, cutoff)), None)
+    """Returns the known word that is most like `word`, or None if none is near."""
+    matches = difflib.get_close_matches(word, list(known), 1, cutoff)
+    return matches[0] if matches else None

@@ -42,25 +42,30 @@ class Scores:
 
     @cached_property
     def lengths(self) -> Tensor:
+        """The number of tokens in each reply."""
         return self.cu_seqlens.diff().view_as(self.reference_sums)
 
     @cached_property
     def sums(self) -> Tensor:
+        """The log-probability of each reply."""
         from raft_kernels.sequences_torch import sequence_sums
 
         return sequence_sums(self.logprobs, self.cu_seqlens).view_as(self.lengths)
 
     @cached_property
     def means(self) -> Tensor:
+        """The mean log-probability of each reply's tokens."""
         return self.sums / self.lengths.clamp(min=1)
 
     @property
     def log_odds(self) -> Tensor:
-        """Eq. 9."""
+        """log(p / (1 - p)) of each reply, where p = exp(mean log-probability) (Eq. 9)."""
         from raft_kernels.sequences_torch import HIGHEST_MEAN
 
-        means = self.means.where(self.lengths > 0, -1.0).clamp(max=HIGHEST_MEAN)
-        return (means - means.expm1().neg().log()).where(self.lengths > 0, 0.0)
+        is_present = self.lengths > 0
+        log_p = self.means.where(is_present, -1.0).clamp(max=HIGHEST_MEAN)  # p = 1 would give an infinite gradient
+        log_not_p = log_p.expm1().neg().log()
+        return (log_p - log_not_p).where(is_present, 0.0)
 
     def bradley_terry(self, rewards: Tensor, margin: float = 0.0) -> Tensor:
         """[B] `-log sigmoid(reward(z+) - reward(z-) - margin)` (Eq. 7), averaged over the example's negatives."""
@@ -68,22 +73,25 @@ class Scores:
 
         losses = -logsigmoid(rewards[:, 1:2] - rewards[:, 2:] - margin)
         counted = self.lengths[:, 2:] > 0
-        counted[:, 0] |= self.lengths[:, 1] > 0  # z+ alone makes one term
+        counted[:, 0] |= self.lengths[:, 1] > 0  # z+ without any z- still makes one term
         return losses.where(counted, 0.0).sum(1) / counted.sum(1).clamp(min=1)
 
     def fused_reasoning_losses(self, reward: str) -> Tensor:
-        """[B] the same for one z+ and one z-, in one kernel each way."""
+        """[B] `bradley_terry` of that reward, for one z+ and one z-, in one kernel forward and one backward."""
         from raft_kernels.sequences_ops import example_terms
 
         scored = self.logprobs.new_ones(len(self.logprobs)).bool()
-        return example_terms(self.logprobs, scored, self.cu_seqlens, reward == "log_odds", self.backend)[1]
+        terms = example_terms(self.logprobs, scored, self.cu_seqlens, reward == "log_odds", self.backend)
+        return terms[1]  # the first is the SFT term
 
 
 def _raft(scores: Scores, config: ObjectiveSettings) -> Tensor:
     """Eq. 10. A trace that is left out (Table 6) has a reward of 0."""
     if config.negatives == 1 and config.without == "neither":
         return scores.fused_reasoning_losses(config.reward)
-    return scores.bradley_terry(scores.log_odds if config.reward == "log_odds" else scores.means)
+    if config.reward == "log_odds":
+        return scores.bradley_terry(scores.log_odds)
+    return scores.bradley_terry(scores.means)
 
 
 def _dpo(scores: Scores, config: ObjectiveSettings) -> Tensor:
@@ -101,6 +109,8 @@ def _orpo(scores: Scores, config: ObjectiveSettings) -> Tensor:
 
 @dataclass(frozen=True)
 class Objective:
+    """Which sequence an objective imitates, and the loss by which it prefers z+ to z-."""
+
     title: str
     imitates: Literal["answer", "positive"] | None = None
     prefers: Callable[[Scores, ObjectiveSettings], Tensor] | None = None  # [B], each example's loss
@@ -110,7 +120,8 @@ class Objective:
 
     @property
     def imitated_column(self) -> int:
-        return int(self.imitates == "positive")
+        """The imitated sequence's column in `Scores`."""
+        return 1 if self.imitates == "positive" else 0
 
 
 OBJECTIVES = {
@@ -124,21 +135,22 @@ OBJECTIVES = {
 
 
 def loss_terms(scores: Scores, config: ObjectiveSettings, n_imitated_tokens: int) -> tuple[Tensor, Tensor]:
-    """A micro-batch's shares of the imitation term and of the preference term, before beta."""
+    """Returns a micro-batch's shares of the imitation term and of the preference term, before beta."""
     objective = OBJECTIVES[config.objective]
-    imitation = preference = scores.logprobs.new_zeros(())
+    imitation = scores.logprobs.new_zeros(())
+    preference = scores.logprobs.new_zeros(())
     if objective.imitates:
-        by_token = objective.averages_tokens or config.sft_average == "token"
-        imitation = -scores.sums[:, objective.imitated_column].sum() / (
-            n_imitated_tokens if by_token else config.batch_size
-        )
+        divisor = config.batch_size
+        if objective.averages_tokens or config.sft_average == "token":
+            divisor = n_imitated_tokens
+        imitation = -scores.sums[:, objective.imitated_column].sum() / divisor
     if objective.prefers:
         preference = objective.prefers(scores, config).sum() / config.batch_size
     return imitation, preference
 
 
 def batch_loss(scores: Scores, config: ObjectiveSettings, n_imitated_tokens: int) -> tuple[Tensor, Tensor]:
-    """A micro-batch's share of the global batch's loss, so that the cut does not matter.
+    """Returns a micro-batch's share of the global batch's loss. The shares add up to it, however the batch is split.
 
     Also returns its sums for the metrics [5]: the loss, its two terms, the pairs ranked rightly, and all pairs.
     `n_imitated_tokens` counts over the global batch.
@@ -146,8 +158,11 @@ def batch_loss(scores: Scores, config: ObjectiveSettings, n_imitated_tokens: int
     import torch
 
     imitation, preference = loss_terms(scores, config, n_imitated_tokens)
-    loss = imitation + (config.objective_beta if OBJECTIVES[config.objective].imitates else 1.0) * preference
+    # An objective that only prefers, such as DPO, has its beta inside the preference term.
+    weight = config.objective_beta if OBJECTIVES[config.objective].imitates else 1.0
+    loss = imitation + weight * preference
 
     is_pair = (scores.lengths[:, 1:2] > 0) & (scores.lengths[:, 2:] > 0)
     is_preferred = is_pair & (scores.means[:, 1:2] > scores.means[:, 2:])  # Eq. 6
-    return loss, torch.stack([loss, imitation, preference, is_preferred.sum(), is_pair.sum()]).detach()
+    metrics = torch.stack([loss, imitation, preference, is_preferred.sum(), is_pair.sum()])
+    return loss, metrics.detach()

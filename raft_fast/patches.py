@@ -1,24 +1,33 @@
-"""Changes to a stock model that can be taken back."""
+"""Replaces attributes of a stock model in a way that can be undone."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-_INHERITED = object()  # the attribute was its class's
+
+class _Patch(NamedTuple):
+    owner: Any
+    name: str
+    original: Any
+    replacement: Any
+    shadows_class: bool  # the original is the class's, so deleting the owner's attribute brings it back
 
 
 class Patches:
     """Replaces attributes. As a context manager, it restores them at the end."""
 
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any]] = []
+        self._patches: list[_Patch] = []
         self._is_applied = True
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Raises AttributeError if `owner` has no such attribute, as when its library has renamed it."""
-        stock, was_own = getattr(owner, name), name in vars(owner)
+        original = getattr(owner, name)
+        was_own = name in vars(owner)
         setattr(owner, name, value)
-        self._made.append((owner, name, stock if was_own or name not in vars(owner) else _INHERITED, value))
+        # A property, or a submodule of a torch module, is stored elsewhere, and must be set again to be restored.
+        shadows_class = not was_own and name in vars(owner)
+        self._patches.append(_Patch(owner, name, original, value, shadows_class))
 
     def __enter__(self) -> Self:
         return self
@@ -30,15 +39,19 @@ class Patches:
         if on == self._is_applied:
             return
         self._is_applied = on
-        for owner, name, stock, value in self._made if on else reversed(self._made):
-            if on or stock is not _INHERITED:
-                setattr(owner, name, value if on else stock)
+        if on:
+            for patch in self._patches:
+                setattr(patch.owner, patch.name, patch.replacement)
+            return
+        for patch in reversed(self._patches):
+            if patch.shadows_class:
+                vars(patch.owner).pop(patch.name, None)
             else:
-                vars(owner).pop(name, None)
+                setattr(patch.owner, patch.name, patch.original)
 
     @contextmanager
     def applied(self, on: bool = True) -> Iterator[None]:
-        """The changed attributes, for a while."""
+        """Within the block the patches are on, or off. Afterwards they are as they were."""
         before = self._is_applied
         self._switch(on)
         try:
@@ -47,5 +60,5 @@ class Patches:
             self._switch(before)
 
     def lifted(self) -> AbstractContextManager[None]:
-        """The stock attributes, for a while."""
+        """Within the block the attributes have their original values."""
         return self.applied(on=False)

@@ -5,10 +5,11 @@ size, and tokenising them all on every rank would not scale. So each rank measur
 and the ranks exchange those sizes between steps. A rank then tokenises and packs only what it is assigned.
 """
 
+import functools
 import gc
 import signal
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
@@ -21,7 +22,7 @@ from raft_fast.batch.balance import Members, Size, assign_to_ranks, size_of
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import Draw, global_batch, replies_of
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.batch.tree import PackedBatch, load_pixels, pack
+from raft_fast.batch.tree import PackedBatch, Pixels, load_pixels, pack
 from raft_fast.config import ObjectiveConfig, Sharing
 from raft_fast.errors import UserError
 from raft_fast.families.base import VisionFamily
@@ -31,10 +32,12 @@ from raft_fast.objectives import OBJECTIVES
 Item = TypeVar("Item")
 Prepared = TypeVar("Prepared")
 
-_ITEMS_A_WORKER = 2  # that it is handed ahead
+_PREFETCH_FACTOR = 2  # items that each worker is handed ahead
 
 
 class _Results(Dataset[Any]):
+    """Lets a DataLoader call any function: its sampler gives the arguments."""
+
     def __init__(self, prepare: Callable[[Any], Any]) -> None:
         self._prepare = prepare
 
@@ -49,7 +52,9 @@ def prefetch(
     prepare: Callable[[Item], Prepared], items: Iterable[Item], workers: int, device: torch.device
 ) -> Generator[Prepared, None, None]:
     """Yields `prepare` of each item, in order. For a GPU, a result is pinned through its `pin_memory` method."""
+    worker_options: dict[str, Any] = {}
     if workers:
+        worker_options = {"prefetch_factor": _PREFETCH_FACTOR, "multiprocessing_context": "fork"}
         gc.collect()  # or a worker might free CUDA objects that it inherits as garbage
     loader = DataLoader(
         _Results(prepare),
@@ -57,10 +62,9 @@ def prefetch(
         batch_size=None,
         collate_fn=lambda result: result,
         num_workers=workers,
-        prefetch_factor=_ITEMS_A_WORKER if workers else None,
         pin_memory=device.type == "cuda",
-        multiprocessing_context="fork" if workers else None,
         generator=torch.Generator(),  # or it would draw from the one that dropout uses
+        **worker_options,
     )
     # Workers inherit this mask. A launcher signals every process, and they must last until the run has saved.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
@@ -101,6 +105,8 @@ class StepInputs:
 
 @dataclass(frozen=True)
 class Loader:
+    """Turns a step's number into this rank's micro-batches."""
+
     encoder: SequenceEncoder
     examples: Sequence[Example]
     config: ObjectiveConfig
@@ -123,28 +129,63 @@ class Loader:
 
     def load(self, step: int, measured: Sequence[Sequence[Size]] = ()) -> StepInputs:
         """Returns this rank's micro-batches, given each rank's `measure` of the step. A lone rank needs none."""
-        draws, family = global_batch(self.examples, step, self.config), self.encoder.family
-        tokenised = [] if measured else [self.sequences(draw) for draw in draws]
-        sizes = [size_of(sequences, self.sharing) for sequences in tokenised]
-        sizes = sizes or [measured[index % self.n_ranks][index // self.n_ranks] for index in range(len(draws))]
+        draws = global_batch(self.examples, step, self.config)
+
+        @functools.cache
+        def sequences_of(member: int) -> list[TokenSequence]:
+            return self.sequences(draws[member])
+
+        sizes = []
+        for member in range(len(draws)):
+            if measured:
+                index, rank = divmod(member, self.n_ranks)
+                sizes.append(measured[rank][index])
+            else:
+                sizes.append(size_of(sequences_of(member), self.sharing))
         assigned = assign_to_ranks(sizes, self.n_ranks, self.micro_batch_tokens, self.ranks_in_lockstep)
 
-        def new_images(members: Members) -> list[ImageFile]:
-            shown = dict.fromkeys(image for member in members for image in draws[member].example.images)
-            return [image for image in shown if image not in self.cached_images]
-
-        micro_batches, width = [], 2 + self.config.negatives
+        micro_batches = []
         for index, members in enumerate(assigned[self.rank]):
-            groups = [tokenised[member] if tokenised else self.sequences(draws[member]) for member in members]
-            packed = pack([sequence for group in groups for sequence in group], self.sharing)
-            if isinstance(family, VisionFamily) and family.places_features:
-                others_have_some = self.ranks_in_lockstep and any(new_images(parts[index]) for parts in assigned)
-                packed = replace(packed, pixels=load_pixels(family, new_images(members), others_have_some))
-            sums = [self.reference_sums(draws[member]) if self.reference_sums else [0.0] * width for member in members]
-            sources = tuple(draws[member].example.source for member in members)
-            micro_batches.append(MicroBatch(packed, sources, torch.tensor(sums).view(-1, width)))
+            sequences = []
+            sources = []
+            for member in members:
+                sequences += sequences_of(member)
+                sources.append(draws[member].example.source)
+            packed = pack(sequences, self.sharing)
+            packed = replace(packed, pixels=self._pixels(draws, assigned, index))
+            micro_batches.append(MicroBatch(packed, tuple(sources), self._reference_sums(draws, members)))
+
         column = OBJECTIVES[self.config.objective].imitated_column
-        return StepInputs(step, micro_batches, sum(size.reply_lengths[column] for size in sizes))
+        n_imitated_tokens = sum(size.reply_lengths[column] for size in sizes)
+        return StepInputs(step, micro_batches, n_imitated_tokens)
+
+    def _pixels(self, draws: Sequence[Draw], assigned: Sequence[Sequence[Members]], index: int) -> Pixels | None:
+        """Returns the vision encoder's inputs for this rank's micro-batch `index`, or None if it need not run."""
+        family = self.encoder.family
+        if not (isinstance(family, VisionFamily) and family.places_features):
+            return None
+        any_rank_has_images = False
+        if self.ranks_in_lockstep:
+            any_rank_has_images = any(self._uncached_images(draws, parts[index]) for parts in assigned)
+        images = self._uncached_images(draws, assigned[self.rank][index])
+        return load_pixels(family, images, even_if_none=any_rank_has_images)
+
+    def _uncached_images(self, draws: Sequence[Draw], members: Members) -> list[ImageFile]:
+        """Returns the members' images whose features are not cached, each once."""
+        images = []
+        for member in members:
+            for image in draws[member].example.images:
+                if image not in self.cached_images:
+                    images.append(image)
+        return list(dict.fromkeys(images))
+
+    def _reference_sums(self, draws: Sequence[Draw], members: Members) -> Tensor:
+        """Returns the reference model's log-probabilities [members, 2 + negatives], or zeros if there is none."""
+        sums = torch.zeros(len(members), 2 + self.config.negatives)
+        if self.reference_sums:
+            for row, member in enumerate(members):
+                sums[row] = torch.tensor(self.reference_sums(draws[member]))
+        return sums
 
     def stream(
         self, steps: range, gather: Callable[[Any], list[Any]], workers: int, device: torch.device
@@ -153,14 +194,25 @@ class Loader:
         if self.n_ranks == 1:
             yield from prefetch(self.load, steps, workers, device)
             return
-        lead = 1 + _ITEMS_A_WORKER * max(gather(workers))  # the steps that are handed out before the first is back
-        measured = deque(gather(self.measure(step)) for step in steps[:lead])
+
+        # The workers are handed this many steps before the first comes back, so sizes must be known that far ahead.
+        lookahead = 1 + _PREFETCH_FACTOR * max(gather(workers))
+        measured: deque[list[list[Size]]] = deque()
+        for step in steps[:lookahead]:
+            measured.append(gather(self.measure(step)))
+
+        def steps_with_sizes() -> Iterator[tuple[int, list[list[Size]]]]:
+            for step in steps:
+                yield step, measured.popleft()
 
         def prepare(item: tuple[int, list[list[Size]]]) -> StepInputs:
-            later = item[0] + lead
-            return replace(self.load(*item), later_sizes=self.measure(later) if later in steps else ())
+            step, sizes = item
+            inputs = self.load(step, sizes)
+            if step + lookahead in steps:
+                return replace(inputs, later_sizes=self.measure(step + lookahead))
+            return inputs
 
-        with closing(prefetch(prepare, ((step, measured.popleft()) for step in steps), workers, device)) as results:
+        with closing(prefetch(prepare, steps_with_sizes(), workers, device)) as results:
             for inputs in results:
                 measured.append(gather(inputs.later_sizes))
                 yield inputs

@@ -12,7 +12,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ IDLE = TokenSequence(np.zeros(9, np.int64), np.arange(9), prompt_length=9, is_tr
 
 @dataclass(frozen=True)
 class Pixels:
-    """One call of the vision tower. With no `images` it holds a blank one, to keep step with other ranks."""
+    """The inputs of one call of the vision encoder. With no `images` they are a blank image's."""
 
     images: tuple[ImageFile, ...]
     inputs: dict[str, Tensor]
@@ -40,10 +40,16 @@ class Pixels:
 
 
 def load_pixels(family: VisionFamily, images: Sequence[ImageFile], even_if_none: bool = False) -> Pixels | None:
-    """Decodes and preprocesses the images. Without any, returns None, or on request a blank one."""
-    if not images and not even_if_none:
+    """Decodes and preprocesses the images. Without any, returns None.
+
+    With `even_if_none` it returns a blank image instead, because sharded ranks must all call the vision encoder.
+    """
+    if images:
+        pictures = [load_image(image.path) for image in images]
+    elif even_if_none:
+        pictures = [Image.new("RGB", (64, 1))]
+    else:
         return None
-    pictures = [load_image(image.path) for image in images] or [Image.new("RGB", (64, 1))]
     return Pixels(tuple(images), family.pixel_inputs(pictures))
 
 
@@ -68,113 +74,170 @@ class PackedBatch:
     targets: Tensor  # [N]
     cu_seqlens: Tensor  # [S + 1] where each sequence's targets start, in the order that they were given
 
-    pixels: Pixels | None = None  # of those `images` whose features are not kept
+    pixels: Pixels | None = None  # of those `images` whose features are not cached
     segments: tuple[TokenSequence, ...] = ()  # [G] the sequence that each ends, for a model that is not packed
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
-        changed: dict[str, Any] = {name: change(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        changed: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if torch.is_tensor(value):
+                changed[name] = change(value)
         return replace(self, **changed)
 
     def pin_memory(self) -> Self:
-        return replace(self._with_tensors(Tensor.pin_memory), pixels=self.pixels and self.pixels.pin_memory())
+        pinned = self._with_tensors(Tensor.pin_memory)
+        if self.pixels is None:
+            return pinned
+        return replace(pinned, pixels=self.pixels.pin_memory())
 
     def to(self, device: torch.device) -> Self:
         return self._with_tensors(lambda tensor: tensor.to(device, non_blocking=True))
 
 
 def tree_of(sequence: TokenSequence, sharing: Sharing) -> int:
-    """Returns a number that sequences must have in common to share a prefix."""
-    if sequence.inputs is None:
+    """Returns the number of the sequence's tree. Only sequences of one tree may share a prefix."""
+    if sequence.inputs is None:  # a packed model
         return int(sharing == "pair" and sequence.is_trace)
     # A model that we don't know may show an image to the tokens before it, or attend to its prompt in both directions.
-    prompt = sequence.tokens[: sequence.prompt_length].tobytes() if sharing == "pair" else b""
-    digests = "".join(image.digest for image in sequence.images).encode()
-    return int.from_bytes(hashlib.blake2b(digests + prompt, digest_size=7).digest())
+    content = "".join(image.digest for image in sequence.images).encode()
+    if sharing == "pair":
+        content += sequence.tokens[: sequence.prompt_length].tobytes()
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())
 
 
-class _TreeKeys:
-    """Gives a sequence one key for each token that is run. Sequences share a token while all their keys agree."""
+class _Branch(NamedTuple):
+    """A sequence with a key for each token that is run. Two share a token while all their keys so far agree."""
 
-    def __init__(self, sharing: Sharing) -> None:
-        self._sharing = sharing
-        self._sequences_seen = 0
-        self.first_feature_rows: dict[ImageFile, int] = {}
-        self._n_features = 0
+    sequence: TokenSequence
+    tree: int
+    keys: np.ndarray  # a token's id; for an image's placeholder, -1 minus its row in the features
 
-    def __call__(self, sequence: TokenSequence) -> tuple[int, np.ndarray]:
-        """The tree that the sequence belongs to, and its keys: a token's id, or -1 - a placeholder's feature row."""
+    def sort_key(self) -> tuple[int, bytes]:
+        return self.tree, self.keys.tobytes()
+
+
+def _branches(sequences: Iterable[TokenSequence], sharing: Sharing) -> tuple[list[_Branch], tuple[ImageFile, ...]]:
+    """Returns a branch for each sequence, and the distinct images in the order of their features."""
+    branches = []
+    first_feature_row: dict[ImageFile, int] = {}
+    n_features = 0
+    for index, sequence in enumerate(sequences):
         keys = sequence.tokens[:-1].copy()  # the last token predicts nothing
         for image, slots in zip(sequence.images, sequence.image_slots, strict=True):
-            if image not in self.first_feature_rows:
-                self.first_feature_rows[image] = self._n_features
-                self._n_features += len(slots)
-            keys[slots] = -1 - (self.first_feature_rows[image] + np.arange(len(slots)))
-        self._sequences_seen += 1
-        return self._sequences_seen if self._sharing == "none" else tree_of(sequence, self._sharing), keys
+            if image not in first_feature_row:
+                first_feature_row[image] = n_features
+                n_features += len(slots)
+            keys[slots] = -1 - (first_feature_row[image] + np.arange(len(slots)))
+        tree = index if sharing == "none" else tree_of(sequence, sharing)
+        branches.append(_Branch(sequence, tree, keys))
+    return branches, tuple(first_feature_row)
 
 
-def _shared_length(first: tuple[int, np.ndarray], second: tuple[int, np.ndarray]) -> int:
-    if first[0] != second[0]:
+def _shared_length(first: _Branch, second: _Branch) -> int:
+    """Returns the length of the prefix that two branches share."""
+    if first.tree != second.tree:
         return 0
-    length = min(len(first[1]), len(second[1]))
-    differences = np.flatnonzero(first[1][:length] != second[1][:length])
-    return int(differences[0]) if len(differences) else length
+    length = min(len(first.keys), len(second.keys))
+    differences = np.flatnonzero(first.keys[:length] != second.keys[:length])
+    if len(differences):
+        return int(differences[0])
+    return length
 
 
-def _tree_order(keyed: tuple[int, np.ndarray]) -> tuple[int, bytes]:
-    return keyed[0], keyed[1].tobytes()
+class _Segment(NamedTuple):
+    """The tokens of a branch that no earlier branch has: from `start` to its end."""
+
+    branch: _Branch
+    start: int
+    path: np.ndarray  # the packed row of each token of the whole branch
 
 
-def _joined(arrays: Iterable[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.concatenate(list(arrays), axis=-1))
+def _lay_out(branches: Sequence[_Branch]) -> tuple[list[_Segment], dict[int, np.ndarray]]:
+    """Gives every token a row of the packed batch. Returns the segments in order, and each branch's path by index."""
+    order = sorted(range(len(branches)), key=lambda index: branches[index].sort_key())
+    segments = []
+    paths: dict[int, np.ndarray] = {}
+    n_rows = 0
+    previous = None
+    for index in order:
+        branch = branches[index]
+        shared_rows = np.zeros(0, np.int64)
+        if previous is not None:
+            shared_rows = paths[previous][: _shared_length(branches[previous], branch)]
+        n_own = len(branch.keys) - len(shared_rows)
+        paths[index] = np.concatenate([shared_rows, np.arange(n_rows, n_rows + n_own)])
+        if n_own:
+            segments.append(_Segment(branch, len(shared_rows), paths[index]))
+        n_rows += n_own
+        previous = index
+    return segments, paths
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate(arrays, axis=-1))
 
 
 def _offsets(lengths: Iterable[int]) -> Tensor:
     return torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
 
 
+def _with_replies(sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
+    return [sequence for sequence in sequences if len(sequence.reply)]
+
+
 def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
     """Returns the sequences as one batch, whose targets are their replies in the order given."""
-    runnable = [sequence for sequence in sequences if len(sequence.reply)] or [IDLE]
-    tree_keys = _TreeKeys(sharing)
-    keyed = [tree_keys(sequence) for sequence in runnable]
+    runnable = _with_replies(sequences) or [IDLE]
+    branches, images = _branches(runnable, sharing)
+    segments, paths = _lay_out(branches)
 
-    paths: dict[int, np.ndarray] = {}  # for each sequence, the packed row of each of its tokens
-    segments: list[tuple[int, slice]] = []
-    n_tokens, previous = 0, None
-    for index in sorted(range(len(runnable)), key=lambda index: _tree_order(keyed[index])):
-        length = len(keyed[index][1])
-        shared = 0 if previous is None else _shared_length(keyed[previous], keyed[index])
-        paths[index] = np.arange(n_tokens - shared, n_tokens - shared + length)
-        if previous is not None:
-            paths[index][:shared] = paths[previous][:shared]
-        if shared < length:
-            segments.append((index, slice(shared, length)))
-        n_tokens, previous = n_tokens + length - shared, index
+    tokens = []
+    positions = []
+    keys = []
+    key_rows = []
+    unpacked_sequences = []
+    for branch, start, path in segments:
+        own = slice(start, len(path))
+        tokens.append(branch.sequence.tokens[own])
+        positions.append(branch.sequence.positions[..., own])
+        keys.append(branch.keys[own])
+        key_rows.append(path)
+        if branch.sequence.inputs is not None:
+            unpacked_sequences.append(branch.sequence)
+    query_lengths = tuple(map(len, tokens))
+    key_lengths = tuple(map(len, key_rows))
+    packed_keys = _joined(keys)
+    is_placeholder = packed_keys < 0
 
-    keys = _joined(keyed[index][1][own] for index, own in segments)
-    query_lengths = tuple(own.stop - own.start for _, own in segments)
-    key_lengths = tuple(own.stop for _, own in segments)
+    predictor_rows = []
+    targets = []
+    for index, sequence in enumerate(runnable):
+        predictor_rows.append(paths[index][sequence.prompt_length - 1 :])  # a token is predicted by the one before it
+        targets.append(sequence.reply)
+
     return PackedBatch(
-        tokens=_joined(runnable[index].tokens[own] for index, own in segments),
-        positions=_joined(runnable[index].positions[..., own] for index, own in segments),
-        key_rows=_joined(paths[index] for index, _ in segments),
+        tokens=_joined(tokens),
+        positions=_joined(positions),
+        key_rows=_joined(key_rows),
         query_lengths=query_lengths,
         key_lengths=key_lengths,
         cu_query_lengths=_offsets(query_lengths),
         cu_key_lengths=_offsets(key_lengths),
-        images=tuple(tree_keys.first_feature_rows),
-        image_rows=(keys < 0).nonzero()[:, 0],
-        feature_rows=-1 - keys[keys < 0],
-        predictor_rows=_joined(paths[index][sequence.prompt_length - 1 :] for index, sequence in enumerate(runnable)),
-        targets=_joined(sequence.reply for sequence in runnable),
+        images=images,
+        image_rows=is_placeholder.nonzero()[:, 0],
+        feature_rows=-1 - packed_keys[is_placeholder],
+        predictor_rows=_joined(predictor_rows),
+        targets=_joined(targets),
         cu_seqlens=_offsets(len(sequence.reply) for sequence in sequences),
-        segments=tuple(runnable[index] for index, _ in segments if runnable[index].inputs is not None),
+        segments=tuple(unpacked_sequences),
     )
 
 
 def packed_length(sequences: Iterable[TokenSequence], sharing: Sharing) -> int:
     """Returns the number of tokens that `pack` would run, without packing."""
-    tree_keys = _TreeKeys(sharing)
-    keyed = sorted((tree_keys(sequence) for sequence in sequences if len(sequence.reply)), key=_tree_order)
-    return sum(len(keys) for _, keys in keyed) - sum(_shared_length(*pair) for pair in pairwise(keyed))
+    branches, _ = _branches(_with_replies(sequences), sharing)
+    branches.sort(key=_Branch.sort_key)
+    n_tokens = sum(len(branch.keys) for branch in branches)
+    for first, second in pairwise(branches):
+        n_tokens -= _shared_length(first, second)
+    return n_tokens

@@ -19,11 +19,11 @@ import psutil
 RANK_DIED = "another rank has died"
 
 _POLL_SECONDS = 0.5
-_PARTING_SECONDS = 3  # ranks that end together are not this far apart
+_PARTING_SECONDS = 3  # ranks that end normally do so within this time of each other
 
 
 def local_ranks() -> int:
-    """How many the launcher started on this node."""
+    """Returns the number of ranks that the launcher started on this node, or 0 without a launcher."""
     return int(os.environ.get("LOCAL_SIZE", 0))
 
 
@@ -32,19 +32,22 @@ def is_first_rank() -> bool:
 
 
 def _is_first_to_end() -> bool:
-    """True for one rank of a node. The ranks may not have joined yet, so they race for an empty file."""
-    if local_ranks() > 1:
-        with suppress(psutil.Error, OSError):  # better a message twice than not at all
-            parent = psutil.Process(os.getppid())
-            try:
-                Path(tempfile.gettempdir(), f"raft-fast-{parent.pid}-{parent.create_time()}").touch(exist_ok=False)
-            except FileExistsError:
-                return parent.pid == 1  # orphans of any launch have that parent
+    """Returns True for one rank of a node. There may be no process group yet, so the ranks race to create a file."""
+    if local_ranks() <= 1:
+        return True
+    try:
+        parent = psutil.Process(os.getppid())
+        marker = Path(tempfile.gettempdir(), f"raft-fast-{parent.pid}-{parent.create_time()}")
+        marker.touch(exist_ok=False)
+    except FileExistsError:
+        return parent.pid == 1  # orphans of any launch have that parent, so the file may be another launch's
+    except (psutil.Error, OSError):
+        pass  # better a message twice than not at all
     return True
 
 
 def say_why_ending(message: str) -> None:
-    """The first rank to end speaks for all: the others have met the same fault, or only its effects."""
+    """Prints the message, on the first rank of a node to end. The others have met the same error, or its effects."""
     if _is_first_to_end():
         new_line = "\n" if local_ranks() > 1 else ""  # another rank's progress bar may be open
         print(new_line + message, file=sys.stderr, flush=True)
@@ -53,35 +56,51 @@ def say_why_ending(message: str) -> None:
 @contextmanager
 def deferred_signals() -> Iterator[Callable[[], int]]:
     """Lets a run finish its step and save. Yields a function that returns the first SIGINT or SIGTERM so far, or 0."""
-    if threading.current_thread() is not threading.main_thread():  # which alone gets signals, and may set handlers
-        yield lambda: 0
-        return
     received: list[int] = []
-    numbers = signal.SIGINT, signal.SIGTERM
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+
+    def first_signal() -> int:
+        return received[0] if received else 0
+
+    def record(number: int, frame: object) -> None:
+        received.append(number)
+
+    if threading.current_thread() is not threading.main_thread():  # only the main thread may set handlers
+        yield first_signal
+        return
+    previous_handlers = {}
+    for number in (signal.SIGINT, signal.SIGTERM):
+        previous_handlers[number] = signal.signal(number, record)
     try:
-        yield lambda: received[0] if received else 0
+        yield first_signal
     finally:
         # The launcher follows Ctrl-C with a SIGTERM of its own, which must not cut short a rank that is ending.
-        if not (received and local_ranks()):
-            for number, handler in before.items():
+        expects_sigterm = received and local_ranks()
+        if not expects_sigterm:
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
 
 
 def end_with_launcher() -> None:
-    """`kill` ends `deepspeed` alone, and its ranks would train on unseen. This sends them the SIGTERM."""
+    """Sends this rank a SIGTERM once its launcher is gone. `kill` ends `deepspeed` alone, and ranks would train on."""
     if not local_ranks():
         return
     parent = psutil.Process(os.getppid())
     grandparent = parent.parent()
-    command_pid = None
+    deepspeed_pid = None
     with suppress(psutil.Error):
-        command_pid = grandparent.pid if grandparent and "deepspeed" in " ".join(grandparent.cmdline()) else None
+        if grandparent and "deepspeed" in " ".join(grandparent.cmdline()):
+            deepspeed_pid = grandparent.pid
+
+    def is_launcher_alive() -> bool:
+        """A process whose parent has ended gets another parent."""
+        try:
+            return os.getppid() == parent.pid and deepspeed_pid in (None, parent.ppid())
+        except psutil.NoSuchProcess:
+            return False
 
     def watch() -> None:
-        with suppress(psutil.NoSuchProcess):
-            while os.getppid() == parent.pid and command_pid in (None, parent.ppid()):
-                time.sleep(_POLL_SECONDS)
+        while is_launcher_alive():
+            time.sleep(_POLL_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -98,15 +117,19 @@ def _has_ended(process: psutil.Process) -> bool:
 def ending_with_other_ranks() -> Iterator[None]:
     """Ends this process if another rank of this node dies.
 
-    A rank that saves on SIGTERM cannot while it waits in NCCL for a dead one, and each would use up its 30 seconds.
+    A rank that waits in NCCL for a dead one cannot handle SIGTERM, so the launcher would wait 30 seconds for each.
     """
-    siblings = psutil.Process(os.getppid()).children() if local_ranks() > 1 else []
-    ranks = [process for process in siblings if not _has_ended(process)]
+    ranks = []
+    if local_ranks() > 1:
+        siblings = psutil.Process(os.getppid()).children()
+        ranks = [process for process in siblings if not _has_ended(process)]
     is_over = threading.Event()
 
     def watch() -> None:
         while not is_over.wait(_POLL_SECONDS):
-            if any(map(_has_ended, ranks)) and not is_over.wait(_PARTING_SECONDS):
+            if not any(map(_has_ended, ranks)):
+                continue
+            if not is_over.wait(_PARTING_SECONDS):
                 say_why_ending(f"error: {RANK_DIED}")
                 os._exit(1)
 
