@@ -9,6 +9,7 @@ that is saved, so a server asks what was trained.
 """
 
 import datetime
+import functools
 import json
 import os
 import re
@@ -178,18 +179,27 @@ class ChatTemplate:
 
     def _find_switch(self) -> None:
         """Finds the variable that turns thinking on and off, and makes off its default."""
-        question = [Turn("user", _QUESTION)]
-        default = self.prompt(question, thinking=False)
+        tokenizer = getattr(self._templater, "tokenizer", self._templater)  # a processor warns of unused variables
+        render = functools.partial(
+            tokenizer.apply_chat_template,
+            [self._message(Turn("user", _QUESTION))],
+            chat_template=self.source,
+            tokenize=False,
+            add_generation_prompt=True,
+        )
         for name in _SWITCHES:
-            self.switch = name
-            off = self.prompt(question, thinking=False)
-            if off == self.prompt(question, thinking=True):
+            try:
+                off = render(**{name: False})
+                on = render(**{name: True})
+            except TemplateError:  # it takes other values, or only one of these
                 continue
-            if off != default:
+            if off == on:
+                continue
+            self.switch = name
+            if off != render():
                 off_by_default = "{% if NAME is not defined %}{% set NAME = false %}{% endif %}\n"
                 self.source = off_by_default.replace("NAME", name) + self.source
             return
-        self.switch = None
 
     def _close_thought_in_prompt(self, closing: str) -> None:
         """Appends `closing` to the generation prompt when thinking is off. Adds a switch, if the template has none."""
