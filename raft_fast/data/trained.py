@@ -8,13 +8,26 @@ from raft_fast.batch.task import TASK_NAME, Task, TemplateOptions
 from raft_fast.config import ModelConfig, TrainConfig
 from raft_fast.data.reading import Part, describe_paths, open_part
 from raft_fast.data.rows import parse_files
+from raft_fast.data.sources import SPLIT_NAMES
 from raft_fast.data.task import task_of
 from raft_fast.errors import UserError
-from raft_fast.recipes import training_recipe
+from raft_fast.recipes import RECIPE_NAME, training_recipe
 
 logger = logging.getLogger(__name__)
 
 _AS_RELEASED = TemplateOptions(framing="prompt")
+_CLOCK_SLACK_SECONDS = 60  # between file servers, or between the files of one copy
+
+
+def _check_unchanged(source: Path, recipe: Path) -> None:
+    """Refuses a file, or a folder of classes, that was modified after the run: it may hold another task by now."""
+    path = source if source.exists() else Path(str(source).rpartition(":")[0] or source)  # without its split
+    paths = [path]
+    if path.is_dir():
+        paths += [child for child in path.iterdir() if child.name.lower() in SPLIT_NAMES]
+    for each in filter(Path.exists, paths):
+        if each.stat().st_mtime > recipe.stat().st_mtime + _CLOCK_SLACK_SECONDS:
+            raise UserError(f"{each} has been modified since")
 
 
 def _migrated(folder: Path, recipe: TrainConfig) -> Task:
@@ -23,15 +36,17 @@ def _migrated(folder: Path, recipe: TrainConfig) -> Task:
     try:
         if recipe.data is None:
             raise UserError("its recipe names none")
+        for source in recipe.data:
+            _check_unchanged(source, folder / RECIPE_NAME)
         files = open_part(Part(recipe.data), recipe, as_released=True)
         parse_files(files, recipe, Task(), as_released=True)
         rows = [row for file in files for row in file.examples]
         if not rows:
             raise UserError(f"no row of {describe_paths(recipe.data)} can be used")
     except UserError as error:
-        logger.warning("warning: %s has no %s, and its training rows cannot be read: %s", folder, TASK_NAME, error)
+        logger.warning("warning: %s has no %s, and its training rows cannot be used: %s", folder, TASK_NAME, error)
         return base.model_copy(update={"question": recipe.question, "rows": "unknown"})
-    logger.info("%s has no %s; its task is taken from %s as it is now", folder, TASK_NAME, describe_paths(recipe.data))
+    logger.info("%s has no %s; its task is taken from %s", folder, TASK_NAME, describe_paths(recipe.data))
     return task_of(rows, base)
 
 

@@ -1,6 +1,7 @@
 """One question, one list of choices and one system prompt for a data set, and for all that its model is asked later."""
 
 import json
+import os
 import shutil
 from itertools import chain
 
@@ -136,8 +137,11 @@ def test_an_adapter_from_before_tasks_is_migrated_from_its_run_or_asks_for_the_q
     assert (task.question, task.choices, task.instruction) == ("Who?", ("fox", "owl"), "Think.")
     assert task.template == TemplateOptions(framing="prompt")
 
+    os.utime(tmp_path / "recipe.yaml", (0, 0))
+    changed = task_in(tmp_path)
     moved = data.rename(tmp_path / "moved")
     task = task_in(tmp_path)
+    assert (task, task.choices) == (changed, ())
     assert prompts(read_examples(moved, None, TEST, task=task)) == prompts(
         read_examples(moved, DataConfig(question="Who?"))
     )
