@@ -38,7 +38,13 @@ def rows_to_try(folder, images=()):
     are spared it, so a right product agrees with the emulation to float32's precision on one of them.
     """
     for number in range(8):
-        row = {"question": f"Is it {number}?", "answer": "red", "positives": ["It is red"], "negatives": ["a food"]}
+        row = {
+            "id": f"r{number}",
+            "question": f"Is it {number}?",
+            "answer": "red",
+            "positives": ["It is red"],
+            "negatives": ["a food"],
+        }
         yield tiny.write_rows(folder, [tiny.rows([list(images)])[0] | row | {"system": None}])
 
 
@@ -89,7 +95,7 @@ def with_one_scale_a_tensor(x):
 @ON_CPU
 @pytest.mark.parametrize("sharing", ["all", "none"])
 def test_the_reasoning_term_survives_beside_the_sft_term(tiny_model, tmp_path, monkeypatch, sharing):
-    rows = [row | {key: [row[key][0] * 5] for key in ("positives", "negatives")} for row in tiny.rows([[]])]
+    rows = [row | {key: [row[key][0] * 12] for key in ("positives", "negatives")} for row in tiny.rows([[]])]
     data, folders = tiny.write_rows(tmp_path, rows), tiny_model("qwen2")
     exact, answers = gradient_on_traces(folders, data, sharing=sharing)
     assert exact.view(-1, 64).norm(dim=1).median() < 1e-4 * answers
@@ -100,7 +106,6 @@ def test_the_reasoning_term_survives_beside_the_sft_term(tiny_model, tmp_path, m
 
     assert cosine() > 0.75 and cosine(kernels=Kernels(layers="triton")) > 0.75
     monkeypatch.setattr(fp8, "quantize_rows", with_one_scale_a_tensor)
-    print("ONE SCALE", cosine())
     assert cosine() < 0.5
 
 
