@@ -1,106 +1,100 @@
 """RAFT in transformers' `Trainer`, for a model that the user has loaded: the engine's batches, model and loss."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from peft import PeftModel
 from torch import Tensor
-from transformers import ProcessorMixin, Trainer, TrainerCallback, TrainingArguments
+from torch.utils.data import IterableDataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 from raft_fast import recipes
 from raft_fast.batch.example import Example
-from raft_fast.batch.sampling import draw_traces, replies_of
-from raft_fast.batch.task import Task
+from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.batch.tokenize import SequenceEncoder
-from raft_fast.batch.tree import load_pixels, pack
-from raft_fast.config import DataConfig, Sharing, TrainConfig
-from raft_fast.data.in_memory import as_file, is_path
-from raft_fast.data.reading import TRAINING, VALIDATION, read_examples
+from raft_fast.config import TrainConfig
+from raft_fast.data.in_memory import is_path
+from raft_fast.data.reading import TRAINING, VALIDATION
+from raft_fast.data.task import task_of
 from raft_fast.engine.start import start_on_loaded
 from raft_fast.errors import UserError
-from raft_fast.families import family_of
-from raft_fast.families.base import VisionFamily
 from raft_fast.inputs import trainable_rows
-from raft_fast.objectives import OBJECTIVES, Scores, batch_loss
+from raft_fast.objectives import Scores, batch_loss
 from raft_fast.patches import Patches
-from raft_fast.settings import check_settings
-
-SETTINGS = {
-    *("objective", "beta", "simpo_gamma", "reward", "sft_average", "pairs", "negatives", "unpaired", "without", "seed"),
-    *("instruction", "instruction_position", "max_image_tokens", "sharing"),
-    *("attention", "loss_backend", "layer_kernels", "startup_check"),
-    *DataConfig.model_fields,
-}
-_CHECKED_ROWS = 32  # of a stream, for the check before the first step
-
-
-class RAFTCollator:
-    """Turns rows, in any layout that `--data` takes, into one prefix tree with its images."""
-
-    def __init__(self, model: Any, processing_class: Any, **settings: Any) -> None:
-        """`processing_class` is the model's processor, or a text model's tokenizer. `settings` are among `SETTINGS`."""
-        if unknown := sorted(settings.keys() - SETTINGS):
-            raise UserError(f"unknown setting {unknown[0]!r}; choose from {', '.join(sorted(SETTINGS))}")
-        self.config = config = recipes.checked(TrainConfig, settings)
-        check_settings(config)
-        if OBJECTIVES[config.objective].needs_reference:
-            raise UserError(f"the objective {config.objective} needs a reference model; use raft_fast.train")
-        if processing_class is None:
-            raise UserError("pass the model's processor, or its tokenizer, as processing_class")
-        stock = model.get_base_model() if isinstance(model, PeftModel) else model
-        with_tower = isinstance(processing_class, ProcessorMixin) and hasattr(stock.config, "vision_config")
-        has_own_code = not type(stock).__module__.startswith("transformers.")
-        options = {"loaded": processing_class, "trust_remote_code": has_own_code}
-        name = stock.name_or_path or type(stock).__name__
-        family = family_of(name, stock.config, with_tower, config.max_image_tokens, **options)
-        self.encoder = SequenceEncoder(family, Task.of(config))
-        self.sharing: Sharing = config.sharing
-        self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # so that persistent workers see it change
-
-    def read(self, data: Any, name: str, splits: Sequence[str] = TRAINING) -> list[Example]:
-        """Returns the checked examples of a path, a list of rows or a `Dataset`."""
-        if is_path(data):
-            paths = recipes.checked(TrainConfig, {"data": data}).data
-            return read_examples(paths or (), self.config, splits, self.encoder.check_fit)
-        with as_file(data, name, keep=False) as path:
-            examples = read_examples(path, self.config, splits, self.encoder.check_fit)
-        return [replace(row, source=row.source.replace(str(path), name)) for row in examples]
-
-    def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
-        """Returns the `PackedBatch`, and the number of imitated tokens [B] of each example."""
-        config, family = self.config, self.encoder.family
-        examples = rows if all(isinstance(row, Example) for row in rows) else self.read(rows, "the batch")
-        epoch = int(self.epoch) if config.pairs == "resample" else 0
-        draws = [draw_traces(example, config.seed, epoch, config.negatives) for example in examples]
-        groups = [self.encoder.answer_and_traces(draw.example, *replies_of(draw, config)) for draw in draws]
-        packed = pack([sequence for group in groups for sequence in group], self.sharing)
-        if isinstance(family, VisionFamily) and family.places_features:
-            packed = replace(packed, pixels=load_pixels(family, packed.images))
-        column = OBJECTIVES[config.objective].imitated_column
-        return {"imitated_tokens": torch.tensor([len(group[column].reply) for group in groups]), "packed": packed}
+from raft_fast.serving.card import CARD_NAME
+from raft_fast.trainer import refusals, saving
+from raft_fast.trainer.collator import SETTINGS, RAFTCollator
+from raft_fast.trainer.loading import data_loader
+from raft_fast.trainer.metrics import EvaluationMetrics, TrainingMetrics
+from raft_fast.trainer.reading import (
+    Source,
+    Stream,
+    chunks_of,
+    is_examples,
+    is_trainable,
+    read_sources,
+    with_fixed_pair,
+)
 
 
-class _NewPairsEachEpoch(TrainerCallback):
+class _StepSize(NamedTuple):
+    """Over all accumulated batches and all ranks."""
+
+    n_examples: int
+    n_imitated_tokens: int
+    n_batches: int
+
+
+def _own_size(batch: dict[str, Any]) -> _StepSize:
+    counts = batch["imitated_tokens"]
+    return _StepSize(len(counts), int(counts.sum()), 1)
+
+
+class _CountEpochs(TrainerCallback):
+    """Tells the collator the epoch, so that it draws new pairs. For a stream, `state.epoch` does not count passes."""
+
     def __init__(self, collator: RAFTCollator) -> None:
         self._collator = collator
+        self._next = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._next = int((state.epoch or 0) + 1e-9)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._collator.epoch.fill_(int((state.epoch or 0) + 1e-9))
+        self._collator.epoch.fill_(self._next)
+        self._next += 1
+
+
+def _read_datasets(collator: RAFTCollator, datasets: dict[str, Any]) -> dict[str, list[Example]]:
+    """Returns the examples of each named dataset, and of a stream the first. Gives the collator their task."""
+    examples = {}
+    sources = []
+    for name, data in datasets.items():
+        if is_examples(data):
+            examples[name] = data
+            continue
+        if isinstance(data, IterableDataset):
+            data = next(chunks_of(data), [])
+        sources.append(Source(name, data, TRAINING if name == "train_dataset" else VALIDATION))
+    for source, rows in zip(sources, read_sources(sources, collator.config, collator.encoder), strict=True):
+        examples[source.name] = rows
+    if "train_dataset" in examples:
+        collator.encoder.task = task_of(examples["train_dataset"], collator.encoder.task)
+    return examples
 
 
 class RAFTTrainer(Trainer):
     """Takes `Trainer`'s arguments, and `RAFTCollator`'s settings as further keywords.
 
-    The datasets are paths, lists of rows or `Dataset`s. The model is changed only for the length of a step.
+    The datasets are paths, lists of rows, `Dataset`s or streams. The model is changed only for the length of a step.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: Any = None,
         args: TrainingArguments | None = None,
         data_collator: RAFTCollator | None = None,
         train_dataset: Any = None,
@@ -110,59 +104,150 @@ class RAFTTrainer(Trainer):
     ) -> None:
         args = args or TrainingArguments("tmp_trainer")
         settings = {name: keywords.pop(name) for name in SETTINGS & keywords.keys()}
-        if data_collator is not None and (settings or not isinstance(data_collator, RAFTCollator)):
+        refusals.refuse_arguments(args, keywords)
+        refusals.refuse_peft_methods(model)
+        if model is None:
+            raise UserError("pass a loaded model")
+        if data_collator is None:
+            data_collator = RAFTCollator(model, processing_class, **{"seed": args.seed} | settings)
+        elif settings or not isinstance(data_collator, RAFTCollator):
             raise UserError("data_collator must be a RAFTCollator, which then takes the settings; or leave it out")
-        self._collator = data_collator or RAFTCollator(model, processing_class, **{"seed": args.seed} | settings)
-        args.remove_unused_columns = False  # the collator reads them, not the model
-        training, held_out = self._rows(train_dataset, is_held_out=False), self._rows(eval_dataset, is_held_out=True)
-        super().__init__(model, args, self._collator, training, held_out, processing_class, **keywords)
-        self._refuse_what_cannot_work()
-        self.model_accepts_loss_kwargs = False
-        self.add_callback(_NewPairsEachEpoch(self._collator))
-        self._sums = {is_training: torch.zeros(6, device=args.device) for is_training in (True, False)}
+        self._collator = data_collator
+        family = data_collator.encoder.family
+        self._origin: dict[str, Any] = {"model": family.name}  # for the recipe
+        if train_dataset is not None and is_path(train_dataset):
+            self._origin["data"] = recipes.checked(TrainConfig, {"data": train_dataset}).data
 
-        rows = training if training is not None else held_out
-        rows = next(iter(rows.values())) if isinstance(rows, dict) else rows
-        if rows is None:
+        training, held_out, checked_rows = self._read(train_dataset, eval_dataset)
+        processor = family.processor or family.tokenizer  # with the limit on the image size
+        super().__init__(model, args, data_collator, training, held_out, processor, **keywords)
+        refusals.refuse_sharding(self)
+        if training is not None:
+            refusals.refuse_unscaled_float16(self)
+        self.model_accepts_loss_kwargs = False
+        self.add_callback(_CountEpochs(data_collator))
+        self._training_metrics = TrainingMetrics(args.device)
+        self._evaluation_metrics = EvaluationMetrics(data_collator.config, args.device)
+        self._choose_kernels(checked_rows)
+
+    def _read(self, train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any, list[Example]]:
+        """Returns both datasets as examples, or still as streams; and some examples for the check of the kernels."""
+        given = {}
+        if train_dataset is not None:
+            given["train_dataset"] = train_dataset
+        if isinstance(eval_dataset, Mapping):
+            for key, data in eval_dataset.items():
+                given[f"eval_dataset[{key!r}]"] = data
+        elif eval_dataset is not None:
+            given["eval_dataset"] = eval_dataset
+        if not given:
             raise UserError("pass a train_dataset or an eval_dataset")
-        rows = rows if isinstance(rows, list) else self._collator.read(list(islice(rows, _CHECKED_ROWS)), "the stream")
+        examples = _read_datasets(self._collator, given)
+
+        datasets = {}
+        for name, data in given.items():
+            if isinstance(data, IterableDataset):
+                datasets[name] = data
+            elif name == "train_dataset":
+                datasets[name] = trainable_rows(examples[name], self._collator.config, name)
+                examples[name] = datasets[name]
+            else:
+                datasets[name] = examples[name]
+        training = datasets.pop("train_dataset", None)
+        held_out = datasets.get("eval_dataset")
+        if isinstance(eval_dataset, Mapping):
+            held_out = dict(zip(eval_dataset, datasets.values(), strict=True))
+        return training, held_out, examples[next(iter(given))]
+
+    def _choose_kernels(self, rows: list[Example]) -> None:
+        if not self.place_model_on_device and self.model.device.type == "cpu":
+            self.model.to(self.args.device)  # DeepSpeed would move it only when training starts
         # Half-precision weights run as they do in the engine. Only float32 ones need Trainer's mixed precision.
         self._autocasts = self.model.dtype == torch.float32 and self.accelerator.mixed_precision != "no"
         config = self._collator.config
         if self._autocasts:
             config = config.model_copy(update={"layer_kernels": "stock"})
         engine = start_on_loaded(self.model, config, self._collator.encoder, rows)
-        self._scoring, self._collator.sharing = engine.model, engine.sharing
+        self._scoring = engine.model
+        self._collator.sharing = engine.sharing
 
-    def _rows(self, data: Any, is_held_out: bool) -> Any:
-        """Reads a whole dataset at once, since how a column is written is decided for all its rows."""
-        if data is None or isinstance(data, torch.utils.data.IterableDataset):
-            return data
-        if isinstance(data, list) and data and isinstance(data[0], Example):
-            return data
-        if is_held_out and isinstance(data, Mapping):
-            return {name: self._rows(each, is_held_out) for name, each in data.items()}
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        refusals.refuse_unscaled_float16(self)
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)
+        if checkpoint:
+            self._go_on_as_trained(saving.weights_folder(Path(checkpoint), self.model))
+        if self.model_wrapped is self.model and self.args.world_size > 1:
+            # An earlier `evaluate` leaves this mark, with which the model would train without DDP, each rank alone.
+            vars(self.model).pop("_is_accelerate_prepared", None)
+        self._training_metrics = TrainingMetrics(self.args.device)
+        return super().train(resume_from_checkpoint, *arguments, **keywords)
+
+    def _go_on_as_trained(self, checkpoint: Path) -> None:
+        """Keeps the checkpoint's chat format, its date and its rows, whatever today's defaults are."""
+        collator = self._collator
+        task = Task.load(checkpoint)
+        recipe = recipes.training_recipe(checkpoint)
+        # A checkpoint without these files is from a release that had other defaults.
+        template = task.template if task else TemplateOptions(framing="prompt")
+        unpaired = recipe.unpaired if recipe else "drop"
+        task = collator.encoder.task.model_copy(update={"template": template})
+        collator.encoder = SequenceEncoder(collator.encoder.family, task)
+        if "unpaired" not in collator.config.model_fields_set and is_examples(self.train_dataset):
+            collator.config = collator.config.model_copy(update={"unpaired": unpaired})
+            self.train_dataset = [row for row in self.train_dataset if is_trainable(row, collator.config)]
+
+    def get_train_dataloader(self) -> Any:
+        data = self.train_dataset
+        if data is None:
+            raise UserError("pass a train_dataset")
+        sampler = None
+        if isinstance(data, IterableDataset):
+            data = Stream("train_dataset", data, self._collator.config, self._collator.encoder, is_training=True)
+        else:
+            sampler = self._get_train_sampler()
+        return data_loader(data, self.data_collator, self._train_batch_size, sampler, self.args)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if eval_dataset is None:
+            eval_dataset = self.eval_dataset
+        elif isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict):
+            eval_dataset = self.eval_dataset.get(eval_dataset, eval_dataset)  # a name, or else a path
+        if eval_dataset is None:
+            raise UserError("pass an eval_dataset")
+        return self._held_out_loader("eval_dataset", eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._held_out_loader("test_dataset", test_dataset)
+
+    def _held_out_loader(self, name: str, data: Any) -> Any:
         config = self._collator.config
-        if not is_held_out:
-            return trainable_rows(self._collator.read(data, "train_dataset"), config, "train_dataset")
-        draws = (
-            draw_traces(row, 0, 0, config.negatives) for row in self._collator.read(data, "eval_dataset", VALIDATION)
-        )
-        # The same pairs in every evaluation.
-        return [
-            replace(draw.example, positives=(draw.positive,) if draw.positive else (), negatives=draw.negatives)
-            for draw in draws
-        ]
+        encoder = self._collator.encoder
+        if isinstance(data, IterableDataset):
+            data = Stream(name, data, config, encoder, is_training=False)
+        else:
+            if not is_examples(data):
+                [data] = read_sources([Source(name, data, VALIDATION)], config, encoder)
+            data = [with_fixed_pair(row, config.negatives) for row in data]
+        return data_loader(data, self.data_collator, self.args.eval_batch_size, None, self.args)
 
-    def _refuse_what_cannot_work(self) -> None:
-        plugin = getattr(self.accelerator.state, "deepspeed_plugin", None)
-        conflicts = {
-            "ZeRO-3 or FSDP": self.is_fsdp_enabled or (plugin and plugin.zero_stage == 3),
-            "several GPUs in one process": self.args.n_gpu > 1 or len({p.device for p in self.model.parameters()}) > 1,
-            "torch_compile": self.args.torch_compile,
-        }
-        for name in filter(conflicts.get, conflicts):
-            raise UserError(f"RAFTTrainer does not work with {name}; use a process for each GPU, or raft_fast.train")
+    def get_batch_samples(self, *arguments: Any, **keywords: Any) -> tuple[list[Any], None]:
+        """Tells each batch the size of its whole step, so that the cut into batches and ranks does not matter."""
+        batches, _ = super().get_batch_samples(*arguments, **keywords)
+        if not batches:
+            return batches, None
+        n_examples = n_tokens = 0
+        for batch in batches:
+            if not batch.get("is_padding"):
+                own = _own_size(batch)
+                n_examples += own.n_examples
+                n_tokens += own.n_imitated_tokens
+        totals = self.accelerator.reduce(torch.tensor([n_examples, n_tokens], device=self.args.device), "sum")
+        n_examples, n_tokens = totals.tolist()
+        step = _StepSize(n_examples, n_tokens, len(batches) * self.accelerator.num_processes)
+        self._training_metrics.count_step()
+        return [batch | {"step": tuple(step)} for batch in batches], None
 
     @contextmanager
     def _fast_path(self) -> Iterator[None]:
@@ -170,56 +255,87 @@ class RAFTTrainer(Trainer):
         stock_forward = self.model.forward
 
         def forward(*arguments: Any, raft_batch: Any = None, **keywords: Any) -> Any:
-            return stock_forward(*arguments, **keywords) if raft_batch is None else self._scoring(raft_batch)
+            if raft_batch is None:
+                return stock_forward(*arguments, **keywords)
+            return self._scoring(raft_batch)
 
         with self._scoring.patches.applied(), Patches() as patches:
             patches.set(self.model, "forward", forward)
             yield
 
-    def get_batch_samples(self, *arguments: Any, **keywords: Any) -> tuple[list[Any], None]:
-        """Tells each batch the size of its whole step, so that the cut into batches and ranks does not matter."""
-        batches, _ = super().get_batch_samples(*arguments, **keywords)
-        if not batches:
-            return batches, None
-        counts = torch.cat([batch["imitated_tokens"] for batch in batches]).to(self.args.device)
-        n_examples, n_tokens = self.accelerator.reduce(torch.stack([counts.new_tensor(len(counts)), counts.sum()]))
-        step = int(n_examples), int(n_tokens), len(batches) * self.accelerator.num_processes
-        return [{**batch, "step": step} for batch in batches], None
-
-    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **_: Any) -> Any:
-        """Returns a loss whose mean over a step's batches and ranks is the step's."""
-        counts, packed = inputs["imitated_tokens"], inputs["packed"].to(self.args.device)
-        n_examples, n_tokens, n_batches = inputs.get("step") or (len(counts), int(counts.sum()), 1)
-        config = self._collator.config.model_copy(update={"batch_size": n_examples})
-        with self._fast_path(), self.accelerator.autocast() if self._autocasts else nullcontext():
+    def _batch_loss(self, model: Any, batch: dict[str, Any], step: _StepSize) -> tuple[Tensor, Tensor]:
+        """Returns `batch_loss`: the batch's share of the step's loss, and its sums for the metrics."""
+        packed = batch["packed"].to(self.args.device)
+        autocast = self.accelerator.autocast() if self._autocasts else nullcontext()
+        with self._fast_path(), autocast:
             logprobs = model(raft_batch=packed)
-        no_reference = logprobs.new_zeros(len(counts), 2 + config.negatives)
+        config = self._collator.config.model_copy(update={"batch_size": step.n_examples})
+        no_reference = logprobs.new_zeros(len(batch["imitated_tokens"]), 2 + config.negatives)
         scores = Scores(logprobs, packed.cu_seqlens, no_reference, self._scoring.kernels.loss)
-        loss, sums = batch_loss(scores, config, n_tokens)
-        sums[:3] *= n_examples
-        self._sums[model.training] += torch.cat([sums, sums.new_full((1,), len(counts))])
-        return (loss * n_batches, {}) if return_outputs else loss * n_batches
+        return batch_loss(scores, config, max(step.n_imitated_tokens, 1))
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """Returns a loss whose mean over a step's batches and ranks is the step's."""
+        step = _StepSize(*inputs["step"]) if "step" in inputs else _own_size(inputs)
+        loss, sums = self._batch_loss(model, inputs, step)
+        if inputs.get("is_padding"):
+            loss = loss * 0
+        elif "step" in inputs:
+            self._training_metrics.add(sums)
+        loss = loss * step.n_batches
+        return (loss, {}) if return_outputs else loss
 
     def training_step(self, *arguments: Any, **keywords: Any) -> Tensor:
         with self._fast_path():  # the backward pass too, which may recompute layers
             return super().training_step(*arguments, **keywords)
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        is_name = isinstance(eval_dataset, str) and isinstance(self.eval_dataset, dict)
-        return super().get_eval_dataloader(eval_dataset if is_name else self._rows(eval_dataset, is_held_out=True))
+    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
+        """Adds the two terms and the RDA beside the training loss."""
+        if "loss" in logs:
+            logs.update(self._training_metrics.result(self.accelerator))
+            self._training_metrics = TrainingMetrics(self.args.device)
+        super().log(logs, *arguments, **keywords)
 
     @torch.no_grad()
     def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[Tensor, None, None]:
-        return self.compute_loss(model, inputs), None, None
+        size = _own_size(inputs)
+        loss, sums = self._batch_loss(model, inputs, size)
+        if not inputs.get("is_padding"):
+            self._evaluation_metrics.add(sums, size.n_examples, size.n_imitated_tokens)
+        return loss, None, None
 
-    def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
-        """Adds the two terms and the RDA beside each loss."""
-        for name in [name for name in logs if name.endswith("loss") and name != "train_loss"]:
-            prefix = name.removesuffix("loss")
-            sums = self._sums[not prefix]
-            _, sft, reasoning, preferred, pairs, n_examples = self.accelerator.reduce(sums).tolist()
-            sums.zero_()
-            if n_examples:
-                logs |= {f"{prefix}sft_loss": sft / n_examples, f"{prefix}reasoning_loss": reasoning / n_examples}
-                logs |= {f"{prefix}rda": preferred / pairs} if pairs else {}
-        super().log(logs, *arguments, **keywords)
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        """Replaces `Trainer`'s loss, a mean of the batches' means, with that of the whole dataset."""
+        self._evaluation_metrics = EvaluationMetrics(self._collator.config, self.args.device)
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        metrics, n_examples = self._evaluation_metrics.result(self.accelerator)
+        for name, value in metrics.items():
+            output.metrics[f"{metric_key_prefix}_{name}"] = value
+        return output._replace(num_samples=n_examples)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Also saves what `eval`, `predict` and `export` read. `Trainer` calls it for each checkpoint."""
+        folder = saving.weights_folder(Path(output_dir or self.args.output_dir), self.model)
+        keep_card = self.args.should_save and saving.has_foreign_card(folder)
+        super().save_model(output_dir, _internal_call=True)
+        if self.args.should_save:
+            config = self._collator.config.model_copy(update=self._origin)
+            recipe = saving.recipe_of(config, self.model, self.args, self.state.max_steps or self.args.max_steps)
+            rows = self.train_dataset if is_examples(self.train_dataset) else None
+            saving.save_description(folder, self._collator.encoder, recipe, rows, keep_card)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_model_card(self, *arguments: Any, **keywords: Any) -> None:
+        """`push_to_hub` calls it after `save_model`, whose card it must not replace."""
+        if not Path(self.args.output_dir, CARD_NAME).exists():
+            self.save_model(_internal_call=True)

@@ -1,18 +1,18 @@
 """`RAFTTrainer` against the plain reference and against the engine."""
 
+import copy
 import json
-import os
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 import transformers as hf
-from peft import PeftModel
+from peft import PeftModel, prepare_model_for_kbit_training
 from safetensors.torch import load_file
 
 from examples import with_images
 from raft_fast import RAFTCollator, RAFTTrainer, UserError, train
+from raft_fast.recipes import read_recipe
 from reference import tiny
 from reference.loss import relative_error
 from reference.trainer import PlainRaft, stock_model
@@ -29,22 +29,15 @@ ONE_SGD_STEP = {
 }
 
 
-@pytest.fixture(autouse=True)
-def own_environment(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path / "cache")):
-        os.environ.pop("LOCAL_RANK", None)
-        yield
-
-
 def trainer_of(folders, rows, settings=(), dtype=torch.float32, **arguments):
     """Five rows in batches of 2, 2 and 1 make one step."""
     model = stock_model(folders[0], dtype)
     model = PeftModel.from_pretrained(model, folders[1], is_trainable=True) if folders[1] else model
+    defaults = {"use_cpu": True, "save_strategy": "no", "logging_steps": 1}
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "per_device_eval_batch_size": 2}
-    args = hf.TrainingArguments("out", save_strategy="no", logging_steps=1, **{"use_cpu": True} | sizes | arguments)
+    args = hf.TrainingArguments("out", **defaults | sizes | arguments)
     processor = hf.AutoProcessor.from_pretrained(folders[0])
-    return RAFTTrainer(model, args, None, rows, rows, processor, beta=BETA, unpaired="keep", **dict(settings))
+    return RAFTTrainer(model, args, None, rows, rows, processor, beta=BETA, **dict(settings))
 
 
 def plain_step(folders, data, dtype=torch.float32):
@@ -74,6 +67,7 @@ def test_an_accumulated_step_is_the_plain_one(tiny_model, tmp_path, family, has_
     sft, reasoning, rda = plain.terms(sft_average=average)
     (sft + BETA * reasoning).backward()
     trainer = trainer_of(folders, rows, {"sft_average": average}, **ONE_SGD_STEP, **arguments)
+    predicted = trainer.predict(rows[:2]).metrics
     before = trainer.evaluate()
     trainer.train()
 
@@ -84,19 +78,25 @@ def test_an_accumulated_step_is_the_plain_one(tiny_model, tmp_path, family, has_
     expected = {"loss": (sft + BETA * reasoning).item(), "sft_loss": sft.item(), "reasoning_loss": reasoning.item()}
     assert {name: logged[name] for name in expected} == pytest.approx(expected, rel=1e-4)
     assert logged["rda"] == before["eval_rda"] == rda
-    assert before["eval_reasoning_loss"] == pytest.approx(reasoning.item(), rel=1e-4)
+    assert {name: before[f"eval_{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
+    assert predicted["test_sft_loss"] != pytest.approx(sft.item(), rel=1e-4)
     assert not [
         module for module in trainer.model.modules() if "forward" in vars(module) and module is not trainer.model
     ]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks are CPU processes")
-def test_a_step_under_ddp_is_the_plain_one(tiny_model, tmp_path):
-    folders, data = tiny_model("qwen2_5_vl"), tiny.write_rows(tmp_path, tiny.rows(IMAGES[:4]))
+def test_five_rows_on_two_ranks_count_once_each(tiny_model, tmp_path):
+    folders, data = tiny_model("qwen2_5_vl"), tiny.write_rows(tmp_path, tiny.rows(IMAGES))
     status, output = launch(2, Path(__file__).with_name("under_ddp.py"), *folders, data)
     assert status == 0, output[-6000:]
+    sft, reasoning, rda = PlainRaft(*folders, data).terms()
+    expected = {"loss": (sft + BETA * reasoning).item(), "sft_loss": sft.item(), "rda": rda}
     for rank in range(2):
-        assert error_of_step(plain_step(folders, data), torch.load(tmp_path / f"rank-{rank}.pt")) < 1e-4
+        parameters, evaluated, streamed, logged = torch.load(tmp_path / f"rank-{rank}.pt")
+        assert error_of_step(plain_step(folders, data), parameters) < 1e-4
+        for metrics, prefix in ((evaluated, "eval_"), (streamed, "eval_"), (logged, "")):
+            assert {name: metrics[prefix + name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])  # packed, and with shared rows
@@ -121,7 +121,7 @@ def test_it_draws_the_engines_pairs_and_trains_its_adapter(tiny_model, tmp_path)
     data = tiny.write_rows(tmp_path, rows)
     (trainer := trainer_of(folders, rows, **arguments)).train()
     trainer.save_model("saved")
-    settings = {"beta": BETA, "unpaired": "keep", "steps": 2, "batch_size": 5, "lr": 1e-3, "warmup_ratio": 0, "seed": 3}
+    settings = {"beta": BETA, "steps": 2, "batch_size": 5, "lr": 1e-3, "warmup_ratio": 0, "seed": 3}
     train(model=folders[0], adapter=folders[1], data=data, output=tmp_path / "run", **settings)
 
     engine_losses = [json.loads(line)["loss"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
@@ -138,6 +138,25 @@ def test_mixed_precision_on_float32_weights_stays_close(tiny_model, tmp_path):
     sft, reasoning, _ = PlainRaft(*folders, tiny.write_rows(tmp_path, rows)).terms()
     loss = trainer_of(folders, rows, **ONE_SGD_STEP, bf16=True).train().training_loss
     assert 1e-5 < abs(loss / (sft + BETA * reasoning).item() - 1) < 2e-2
+
+
+def test_a_4_bit_model_that_peft_has_prepared_trains_as_its_stock_layers_do(tiny_model, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    (folder, adapter), rows = tiny_model("llama"), tiny.rows([[]] * 2)
+    nf4 = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
+    stock = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=nf4)
+    model = PeftModel.from_pretrained(prepare_model_for_kbit_training(stock), adapter, is_trainable=True)
+    plain = PlainRaft(folder, adapter, tiny.write_rows(tmp_path, rows))
+    plain.model = model.train()
+    sft, reasoning, _ = plain.terms()
+    (sft + BETA * reasoning).backward()
+    before = {name: copy.deepcopy(value) for name, value in model.named_parameters() if value.requires_grad}
+    for name, value in before.items():
+        value.grad = model.get_parameter(name).grad.clone()
+    args = hf.TrainingArguments("out", use_cpu=True, **ONE_SGD_STEP)
+    RAFTTrainer(model, args, None, rows, None, plain.processor, beta=BETA).train()
+    assert error_of_step(before, dict(model.named_parameters())) < 2e-2  # both multiply in bf16
+    assert read_recipe(Path("out/checkpoint-1/recipe.yaml")).quantize == "nf4"
 
 
 def test_an_image_is_never_dropped(tiny_model, tmp_path):

@@ -1,0 +1,149 @@
+"""Reads the datasets that `Trainer` is given, whole or as a stream, with the commands' readers."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from raft_fast import recipes
+from raft_fast.batch.example import Example
+from raft_fast.batch.sampling import draw_traces
+from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.config import DataConfig, ObjectiveConfig, TrainConfig
+from raft_fast.data.in_memory import as_file, is_path
+from raft_fast.data.reading import VALIDATION, Part, read_data_set, report_bad_rows
+from raft_fast.errors import UserError
+from raft_fast.objectives import OBJECTIVES
+
+logger = logging.getLogger(__name__)
+
+_CHUNK_ROWS = 128  # of a stream
+
+
+class Source(NamedTuple):
+    name: str  # for messages
+    data: Any  # one or more paths, a list of rows or a `Dataset`
+    splits: Sequence[str]
+
+
+def is_examples(data: Any) -> bool:
+    return isinstance(data, list) and bool(data) and isinstance(data[0], Example)
+
+
+def read_sources(sources: Sequence[Source], config: DataConfig, encoder: SequenceEncoder) -> list[list[Example]]:
+    """Returns the checked examples of each source. They are read as one data set, under the encoder's task."""
+    with ExitStack() as temporary_files:
+        parts = []
+        for source in sources:
+            if is_path(source.data):
+                paths = recipes.checked(TrainConfig, {"data": source.data}).data or ()
+            else:
+                paths = (temporary_files.enter_context(as_file(source.data, source.name, keep=False)),)
+            parts.append(Part(paths, source.splits, encoder.check_fit))
+        readings = read_data_set(parts, config, encoder.task)
+        report_bad_rows(readings, config.skip_bad_rows)
+
+    examples = []
+    for source, part, reading in zip(sources, parts, readings, strict=True):
+        rows = reading.good
+        if not is_path(source.data):
+            rows = [replace(row, source=row.source.replace(str(part.sources[0]), source.name)) for row in rows]
+        examples.append(rows)
+    return examples
+
+
+def with_fixed_pair(row: Example, n_negatives: int) -> Example:
+    """Returns a held-out row with only the traces that every evaluation compares."""
+    draw = draw_traces(row, seed=0, epoch=0, n_negatives=n_negatives)
+    positives = (draw.positive,) if draw.positive else ()
+    return replace(row, positives=positives, negatives=draw.negatives)
+
+
+def is_trainable(row: Example, config: ObjectiveConfig) -> bool:
+    objective = OBJECTIVES[config.objective]
+    if objective.imitates == "answer" and config.unpaired == "keep":
+        return True
+    if objective.prefers:
+        return row.has_pair
+    return objective.imitates == "answer" or bool(row.positives)
+
+
+def chunks_of(stream: Any) -> Iterator[Any]:
+    """Yields a stream's rows as lists; or as `Dataset`s if it has features, such as the names of a `ClassLabel`.
+
+    How a column is written is decided from a whole chunk, so a short rest is joined to the chunk before it.
+    """
+    features = None
+    if hasattr(stream, "decode") and stream.features is not None:
+        stream = stream.with_format(None).decode(False)  # or each image would be compressed a second time
+        features = stream.features
+    rows = iter(stream)
+    chunk = list(islice(rows, _CHUNK_ROWS))
+    while chunk:
+        following = list(islice(rows, _CHUNK_ROWS))
+        if len(following) < _CHUNK_ROWS:
+            chunk += following
+            following = []
+        if features is None:
+            yield chunk
+        else:
+            from datasets import Dataset
+
+            yield Dataset.from_list(chunk, features=features)
+        chunk = following
+
+
+class Stream(IterableDataset[Example]):
+    """The examples of an `IterableDataset`, read a chunk at a time under the task that is already decided."""
+
+    def __init__(self, name: str, rows: Any, config: TrainConfig, encoder: SequenceEncoder, is_training: bool) -> None:
+        self._name = name
+        self._rows = rows
+        self._config = config
+        self._encoder = encoder
+        self._is_training = is_training
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._rows, "set_epoch"):
+            self._rows.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Example]:
+        n_left_out = 0
+        for row in self._examples():
+            if not self._is_training:
+                yield with_fixed_pair(row, self._config.negatives)
+            elif row.choices_problem():
+                raise UserError(
+                    f"{row.source}: {row.choices_problem()}. A stream's classes are taken from its first rows; "
+                    "give the column a ClassLabel, or pass a Dataset"
+                )
+            elif is_trainable(row, self._config):
+                yield row
+            else:
+                n_left_out += 1
+        if n_left_out:
+            logger.warning(
+                "warning: %d rows of %s lack a trace that is needed, and are left out", n_left_out, self._name
+            )
+
+    def _examples(self) -> Iterator[Example]:
+        n_before = 0
+        for chunk in chunks_of(self._rows):
+            name = f"{self._name} after row {n_before}" if n_before else self._name
+            # As held-out rows, which take the task as it is. Training rows might change it.
+            [rows] = read_sources([Source(name, chunk, VALIDATION)], self._config, self._encoder)
+            for row in rows:
+                yield _numbered_on(row, n_before)
+            n_before += len(chunk)
+
+
+def _numbered_on(row: Example, n_before: int) -> Example:
+    """Gives a row without an id of its own the one that it has in the whole dataset. The id seeds its pairs."""
+    prefix, _, number = row.id.partition("-")
+    if prefix == "row" and number.isdecimal():
+        return replace(row, id=f"row-{n_before + int(number)}")
+    return row
