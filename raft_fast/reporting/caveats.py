@@ -56,6 +56,17 @@ def _matchers(results: Sequence[Result]) -> str | None:
     return None
 
 
+def _tested_on_training_rows(results: Sequence[Result]) -> str | None:
+    by_count = defaultdict(list)
+    for result in results:
+        overlap = result.metrics.get("overlap")
+        if overlap and overlap["training_rows"]:
+            by_count[f"{overlap['training_rows']:,} of {result.metrics['rows']:,}"].append(result.method)
+    if by_count:
+        return f"were tested on rows that they trained on ({_listed(by_count)})"
+    return None
+
+
 def caveats(evaluations: Sequence[Result]) -> str:
     """Returns a Markdown paragraph for each difference, in each test set. The results must have their names."""
     by_data = defaultdict(list)
@@ -63,7 +74,7 @@ def caveats(evaluations: Sequence[Result]) -> str:
         by_data[result.data].append(result)
     paragraphs = []
     for data, results in by_data.items():
-        for difference in (_training_rows(results), _matchers(results)):
+        for difference in (_training_rows(results), _matchers(results), _tested_on_training_rows(results)):
             if difference:
                 paragraphs.append(f"**Not like for like:** the methods on {as_markdown(data)} {difference}.\n")
     return "\n".join(paragraphs)

@@ -122,6 +122,8 @@ def _evaluated_method(settings: dict[str, Any], recipe: TrainConfig | None) -> s
         folder = Path(settings["adapter"] or settings["model"]).name
         if folder == "best" or folder.startswith("step-"):
             method += f", {folder}"
+        if not (settings["adapter"] or recipe.full_fine_tuning):
+            method += ", merged"
     elif settings["adapter"]:
         method = f"{Path(settings['model']).name} + {settings['adapter']}"
     else:
@@ -153,7 +155,8 @@ def _read_evaluation(path: Path) -> Result:
         raise UserError(f"{path}: cannot be read as an evaluation: {error}") from None
     settings = method_settings(recipe)
     as_trained = dict(settings)
-    if recipe and recipe.full_fine_tuning:
+    is_tuned_model = recipe is not None and not asked["adapter"]
+    if is_tuned_model:
         as_trained["model"] = asked["model"]  # its own folder
     for name in _OF_EVALUATION:
         if asked[name] != as_trained.get(name):
@@ -167,7 +170,7 @@ def _read_evaluation(path: Path) -> Result:
         metrics=metrics,
         data_checksum=metrics.get("data_checksum"),
         rows_digest=_rows_digest(path.with_name("predictions.jsonl")),
-        content=_content(metrics, is_tuned_model=recipe is not None and not asked["adapter"]),
+        content=_content(metrics, is_tuned_model),
     )
 
 

@@ -46,9 +46,8 @@ def add_run(tmp_path):
             asked = EvalConfig(
                 data=tmp_path / task / test,
                 output=output,
-                adapter=folder.adapter,
                 model=recipe.model,
-                **dict(asked),
+                **{"adapter": folder.adapter} | dict(asked),
             )
             origin = {"format_version": 1, "settings": portable_settings(asked), "training": portable_settings(recipe)}
             origin |= dict(stored)
@@ -92,6 +91,7 @@ def test_seeds_are_averaged_and_so_are_data_sets(add_run, tmp_path):
         ({"adapter": "earlier"}, ["RAFT", "RAFT (2-stage)"]),
         ({"asked": {"max_new_tokens": 1}}, ["RAFT", "RAFT, evaluation max new tokens 1"]),
         ({"task": "dogs", "model": "small"}, ["RAFT, model Qwen/Qwen2.5-VL-7B-Instruct", "RAFT, model small"]),
+        ({"asked": {"adapter": None}}, ["RAFT", "RAFT, merged"]),
         ({"seed": 0}, ["RAFT \\[0\\]", "RAFT \\[1\\]"]),
     ],
 )
@@ -118,6 +118,7 @@ def test_other_content_under_the_same_names_is_not_averaged_and_an_older_result_
         ({}, {}, "drop", "may have trained on different rows"),
         ({}, {}, "keep", None),
         ({"fingerprint": {}}, {"fingerprint": {"matcher_checksum": "aa"}}, "keep", "different matchers"),
+        ({}, {"overlap": {"training_rows": 3}}, "keep", "that they trained on (RAFT: 3 of 10)"),
     ],
 )
 def test_it_says_when_methods_are_not_like_for_like(add_run, tmp_path, capsys, sft, raft, unpaired, words):
