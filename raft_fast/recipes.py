@@ -146,7 +146,7 @@ def trained_folder(config: ModelConfig) -> Path | None:
     """Returns the adapter's folder, or else the model's if raft_fast tuned or exported it."""
     if config.adapter:
         return config.adapter
-    if Path(config.model, RECIPE_NAME).is_file():
+    if Path(config.model, RECIPE_NAME).is_file() or Path(config.model, "task.json").is_file():
         return Path(config.model)
     return None
 

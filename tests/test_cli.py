@@ -15,6 +15,7 @@ from raft_fast.recipes import portable_settings, read_recipe, write_recipe
 from raft_fast.settings import resolve
 from raft_fast.training.run_folder import RunFolder
 from tests.launching import RAFT_FAST, ROOT
+from tests.release import surface
 
 
 def parse(*arguments):
@@ -164,14 +165,13 @@ def test_the_examples_held_out_badges_are_unseen(tmp_path):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_help_shows_the_main_flags_first_and_the_others_by_section(name, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        run_command(name, ["--help"])
-    boxes = dict(re.findall(r"([a-z -]+) options [─-]+[╮+]\n(.*?)\n[╰+]", capsys.readouterr().out, re.DOTALL))
-    assert next(iter(boxes)) == " main"
+def test_help_shows_the_main_flags_first_and_the_others_by_section(name):
+    shown = surface.help_text(name)
+    boxes = dict(re.findall(r"─ ([a-z -]+) options ─+╮\n(.*?)\n╰", shown, re.DOTALL))
+    assert next(iter(boxes)) == "main"
     main = [f"--{flag.replace('_', '-')}" for flag in COMMANDS[name].main_flags.split() if flag != "runs"]
-    assert re.findall(r"^[│|] (--[a-z-]+)", boxes[" main"], re.MULTILINE) == main
-    assert name != "train" or "--lr " in boxes[" optimizer"]
+    assert re.findall(r"^│ (--[a-z-]+)", boxes["main"], re.MULTILINE) == main
+    assert name != "train" or "--lr " in boxes["optimizer"]
 
 
 def test_an_unfinished_run_keeps_its_unpaired_unless_another_is_asked_for(tmp_path):

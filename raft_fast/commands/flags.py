@@ -10,7 +10,7 @@ import tyro
 
 from raft_fast.config import Settings
 
-_LISTS = "--data", "--test-data", "--columns", "--betas", "--objectives", "--choices"
+_LISTS = "--data", "--test-data", "--columns", "--betas", "--objectives", "--choices", "--evaluations"
 
 
 def _with_repeats_joined(arguments: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,8 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from raft_fast import files
-from raft_fast.config import FolderConfig
+from raft_fast.batch.example import Example
+from raft_fast.config import FolderConfig, TrainConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError
 from raft_fast.fingerprints import Fingerprint
@@ -107,8 +108,9 @@ class ResumePoint:
     kernels: dict[str, str] = field(default_factory=dict)  # that ran those steps
 
 
-def where_to_resume(folder: RunFolder, identity: Fingerprint, may_overwrite: bool) -> ResumePoint:
+def where_to_resume(config: TrainConfig, identity: Fingerprint, rows: Sequence[Example]) -> ResumePoint:
     """Finds the newest intact checkpoint of this run. Changes nothing."""
+    folder = RunFolder(config.output)
     checkpoints = Checkpoints(folder.checkpoints)
     if not folder.is_unfinished:
         return ResumePoint()
@@ -116,10 +118,10 @@ def where_to_resume(folder: RunFolder, identity: Fingerprint, may_overwrite: boo
         logger.info("the unfinished run in %s left no checkpoint; starting from the first step", folder.path)
         return ResumePoint()
     try:
-        kernels = folder.read_unfinished(identity)
+        kernels = folder.read_unfinished(config, identity, rows)
         step = checkpoints.newest_intact_step()
     except UserError as error:
-        if not may_overwrite:
+        if not config.overwrite:
             raise UserError(f"{error}\nTo start anew, choose another --output, or pass --overwrite.") from None
         logger.info("%s\n--overwrite replaces it", error)
         return ResumePoint()
@@ -128,18 +130,13 @@ def where_to_resume(folder: RunFolder, identity: Fingerprint, may_overwrite: boo
 
 
 class Checkpointer:
-    """Moves state between the engine and the checkpoints. All ranks call every method; the first one writes.
+    """Moves state between the engine and the checkpoints. All ranks call every method; the first one writes."""
 
-    With an `adapter_saver`, each checkpoint is also a plain adapter.
-    """
-
-    def __init__(
-        self, engine: Engine, config: FolderConfig, saved_step: int, adapter_saver: WeightSaver | None
-    ) -> None:
+    def __init__(self, engine: Engine, config: FolderConfig, saved_step: int, saver: WeightSaver) -> None:
         self._engine = engine
         self._config = config
         self._saved_step = saved_step
-        self._adapter_saver = adapter_saver
+        self._saver = saver
         self._folder = RunFolder(config.output)
         self._checkpoints = Checkpoints(self._folder.checkpoints)
         self._due_at = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
@@ -183,8 +180,7 @@ class Checkpointer:
                 if engine.loss_scale.is_on:
                     (partial / _LOSS_SCALE).write_text(json.dumps(engine.loss_scale.value))
                 self._folder.copy_history(partial)
-                if self._adapter_saver:
-                    self._adapter_saver.write(weights, partial)
+                self._saver.add_to_checkpoint(weights, partial)
 
         engine.ranks.on_first(write)
         self._saved_step = step

@@ -57,20 +57,20 @@ def train(
     """Runs or resumes one training on all ranks, and saves its result in `config.output`."""
     config = config.in_steps(len(examples))
     folder = RunFolder(config.output)
+    rows = [*examples, *held_out]
     with ExitStack() as stack:
         # Claim the folder, and see whether it holds this run unfinished.
         ranks.on_first(lambda: stack.enter_context(folder.locked()))
         ranks.on_first(lambda: folder.check_free(config))
         identity = ranks.on_first(lambda: run_identity(config, examples, held_out))
-        resumed = ranks.on_first(lambda: where_to_resume(folder, identity, config.overwrite))
+        resumed = ranks.on_first(lambda: where_to_resume(config, identity, rows))
         first_step = resumed.step + 1
 
         # Load the model. The folder changes only once that has worked.
-        engine = start(config, encoder, [*examples, *held_out], ranks, resumed.kernels, resident)
+        engine = start(config, encoder, rows, ranks, resumed.kernels, resident)
         ranks.on_first(lambda: _prepare_folder(folder, config, resumed.step, identity, engine))
         saver = WeightSaver(engine, encoder, config, callbacks.write_card)
-        # An adapter is small enough for each checkpoint to hold it a second time, ready for use.
-        checkpointer = Checkpointer(engine, config, resumed.step, None if config.full_fine_tuning else saver)
+        checkpointer = Checkpointer(engine, config, resumed.step, saver)
         reference_scores = checkpointer.restore()
 
         log_to = config.log_to if ranks.rank == 0 else ()

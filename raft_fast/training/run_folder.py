@@ -1,6 +1,7 @@
 """The files that a run leaves, and the record by which an unfinished run is known again."""
 
 import json
+import logging
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,8 +13,10 @@ from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, FolderConfig, TrainConfig, TrainingExecution
 from raft_fast.errors import UserError
 from raft_fast.fingerprints import Fingerprint
-from raft_fast.fingerprints import of_rows as fingerprint  # noqa: F401
+from raft_fast.objectives import OBJECTIVES
 from raft_fast.outputs import MANIFEST_NAME, Outputs
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of a checkpoint, and of unfinished.json
 OUTPUTS = Outputs("train")
@@ -134,7 +137,7 @@ class RunFolder:
                 found += filter(_EVALUATIONS.wrote, metrics.parent.iterdir())
         return found
 
-    def read_unfinished(self, identity: Fingerprint) -> dict[str, str]:
+    def read_unfinished(self, config: TrainConfig, identity: Fingerprint, rows: Sequence[Example]) -> dict[str, str]:
         """Returns the kernels that the unfinished run chose. Raises a UserError unless it has that identity."""
         try:
             record = json.loads(self.unfinished.read_bytes())
@@ -145,11 +148,33 @@ class RunFolder:
             raise UserError(f"{self.unfinished} cannot be read") from None
         if stored.get("data") == identity["data"]:
             stored["unpaired"] = identity["unpaired"]  # it only chooses the rows
+        # Earlier releases, which stored no checksum of the model, judged some traces in a file differently.
+        row_checksums = {name: identity[name] for name in ("data", "eval_data")}
+        rows_differ = any(stored.get(name) != value for name, value in row_checksums.items())
+        if rows_differ and "model_checksum" not in stored and self._began_on_these_files(config, rows):
+            logger.warning("warning: the run's files have not changed, but this release reads some rows differently")
+            stored |= row_checksums
         changes = fingerprints.changes(stored, identity)
         if changes:
             heading = f"{self.path} holds an unfinished run with other settings or data:"
             raise UserError("\n  ".join([heading, *changes]))
         return kernels
+
+    def _began_on_these_files(self, config: TrainConfig, rows: Sequence[Example]) -> bool:
+        """Returns whether the run reads the same files in the same way, and none has changed since it began."""
+        if OBJECTIVES[config.objective].needs_reference:
+            return False  # its stored scores belong to the rows as they were read then
+        then = recipes.portable_settings(recipes.read_recipe(self.recipe))
+        now = recipes.portable_settings(config)
+        if any(then[name] != now[name] for name in ("data", "eval_data", *DataConfig.model_fields)):
+            return False
+        paths = list(config.data or ())
+        if config.eval_data:
+            paths.append(config.eval_data)
+        for row in rows:
+            paths += [image.path for image in row.images]
+        began = self.unfinished.stat().st_mtime
+        return all(path.is_file() and path.stat().st_ctime < began for path in paths)
 
     def resumes(self, config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> bool:
         """Returns whether the folder holds this run, unfinished and with a checkpoint."""
@@ -157,7 +182,7 @@ class RunFolder:
             return False
         identity = run_identity(config.in_steps(len(training)), training, held_out)
         try:
-            self.read_unfinished(identity)
+            self.read_unfinished(config, identity, [*training, *held_out])
         except UserError:
             return False
         return True

@@ -20,9 +20,7 @@ WriteCard = Callable[[Path, dict[str, Any] | None], None]
 
 def save_beside_weights(folder: Path, encoder: SequenceEncoder, config: TrainConfig) -> None:
     """Saves what prompts the weights as in training: the processor with its image size, the task and the recipe."""
-    processor = encoder.family.processor or encoder.family.tokenizer
-    processor.save_pretrained(folder)
-    encoder.task.save(folder)
+    encoder.save(folder)
     write_recipe(config, folder / RECIPE_NAME)
 
 
@@ -39,14 +37,20 @@ class WeightSaver:
 
         def replace_folder() -> None:
             with files.appearing_whole(folder) as partial:
-                self.write(weights, partial, validation)
+                self._write(weights, partial, validation)
                 OUTPUTS.record_folder(partial)
                 _carry_over_foreign_files(folder, partial)
 
         self.engine.ranks.on_first(replace_folder)
 
-    def write(self, weights: Tensors, folder: Path, validation: dict[str, Any] | None = None) -> None:
-        """Writes weights that were already gathered into a folder that is being filled."""
+    def add_to_checkpoint(self, weights: Tensors, folder: Path) -> None:
+        """Saves the task, which a resumed run reads back. An adapter is small, so it is also saved ready for use."""
+        if self.config.full_fine_tuning:
+            self.encoder.task.save(folder)
+        else:
+            self._write(weights, folder, validation=None)
+
+    def _write(self, weights: Tensors, folder: Path, validation: dict[str, Any] | None) -> None:
         model = self.engine.model.adapted
         if self.config.full_fine_tuning:
             # So that a server decodes as `eval` does, whatever the base model's own sampling settings.

@@ -74,6 +74,7 @@ def _(step, engine, inputs, config, lr):
         return step(engine, inputs, config, lr)
     with Gathers() as gathers:
         metrics = step(engine, inputs, config, lr)
+    seen["trained"] = [value.double().sum().item() for value in engine.model.parameters() if value.requires_grad]
     seen["linear"] = torch.nn.functional.linear.__name__
     seen["buffers"] = {name: value.tolist() for name, value in engine.model.stock.named_buffers() if "freq" in name}
     seen.update(gathered=gathers.elements, micro_batches=len(inputs.micro_batches))

@@ -67,6 +67,7 @@ UNCOMPARED = {
     "float16, whole weights": {"precision": "float16", "batch_size": 1, "shard_weights": "never"},
     "one example a step": {"batch_size": 1, "shard_weights": "never"},
     **({"nf4": {"quantize": "nf4", "shard_weights": "auto"}} if find_spec("bitsandbytes") else {}),
+    "fp8": {"quantize": "fp8", "shard_weights": "auto"},
     "new adapter": {"adapter": None},
     "dpo": {"objective": "dpo", "beta": 0.1, "unpaired": "drop", "batch_size": 3, "micro_batch_tokens": 1},
     "image cache": {"shard_weights": "never", "image_cache_mb": 1},
@@ -203,6 +204,15 @@ def test_two_ranks_with_4_bit_weights_follow_one_plain_process(runs, tmp_path):
     history = PlainRaft(rounded_copy(run["model"], tmp_path), run["adapter"], run["data"]).train(**RECIPE)
     for ours, theirs in zip(read_metrics(run), history, strict=True):
         assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=1e-4)
+
+
+def test_two_ranks_with_fp8_weights_keep_one_adapter_and_start_as_one_rank(runs, tmp_path, train_here):
+    """FP8's rounding depends on how the rows are packed, so the losses are only near."""
+    two = runs["fp8"]
+    train_here(**(one := two | {"output": tmp_path, "steps": 1}))
+    assert read_metrics(two)[0]["loss"] == pytest.approx(read_metrics(one)[0]["loss"], rel=0.05)
+    assert seen(two, 0)["trained"] == seen(two, 1)["trained"]
+    assert read_metrics(two)[-1]["loss"] < read_metrics(two)[0]["loss"]
 
 
 @pytest.mark.parametrize("name", ["replicated evaluation", "sharded evaluation"])

@@ -11,12 +11,16 @@ from raft_fast.cli import run_command
 _ENTRY = re.compile(r"(--\S+?)(?:, (--no-\S+))? (.*)\((?:default: (.*)|required)\)", re.DOTALL)
 
 
-def flags(command):
-    """{flag: its choices, whether it takes several values, its opposite and its default}, as --help gives them."""
+def help_text(command):
     with redirect_stdout(shown := io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)), suppress(SystemExit):
         run_command(command, ["--help"])
+    return re.sub(r"\x1b\[[\d;]*m", "", shown.buffer.getvalue().decode())
+
+
+def flags(command):
+    """{flag: its choices, whether it takes several values, its opposite and its default}, as --help gives them."""
     found = {}
-    for entry in re.split(r"\n[│|] (?=--)", re.sub(r"\x1b\[[\d;]*m", "", shown.buffer.getvalue().decode()))[1:]:
+    for entry in re.split(r"\n[│|] (?=--)", help_text(command))[1:]:
         text = " ".join(re.sub(r"[│|](?=\s|$)|╰.*", " ", entry, flags=re.DOTALL).split())
         flag, opposite, rest, default = _ENTRY.fullmatch(text).groups()
         choices = re.match(r"\[?\{(.*?)\}", rest)

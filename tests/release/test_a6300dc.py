@@ -1,5 +1,6 @@
 """What release a6300dc stored opens whole, and resumes with the command that began it."""
 
+import os
 import shutil
 import socket
 
@@ -43,11 +44,24 @@ def losses(folder):
 def test_a_checkpoint_resumes_and_goes_on_leaving_out_its_unpaired_row(root, run, name, tolerance):
     if name == "nf4":
         pytest.importorskip("bitsandbytes")
-    assert "after step 2 of 4" in run(f"{TRAIN[name]} --output {name}")
+    printed = run(f"{TRAIN[name]} --output {name}")
+    assert "after step 2 of 4" in printed and "reads some rows differently" not in printed
     assert losses(root / name) == pytest.approx(UNBROKEN[name], rel=tolerance)
     steps = read_lines(root / name / "metrics.jsonl")
     assert steps[:2] == read_lines(STORED / name / "metrics.jsonl")  # with their timings, so not run again
     assert steps[2].get("loss_scale") == steps[1].get("loss_scale")
+
+
+def test_rows_that_the_release_read_differently_resume_only_if_their_file_is_untouched(root, run):
+    record = root / "float16/unfinished.json"
+    record.write_text(record.read_text().replace("rows with checksum ", "rows with checksum 0"))
+    last_touched = (root / "train.jsonl").stat().st_ctime
+    os.utime(record, (0, last_touched - 1))
+    assert "--data was" in run(f"{TRAIN['float16']} --output float16", status=1)
+    os.utime(record, (0, last_touched + 1))
+    assert "--unpaired was" in run(f"{TRAIN['float16']} --output float16 --unpaired keep", status=1)
+    printed = run(f"{TRAIN['float16']} --output float16")
+    assert "after step 2 of 4" in printed and "reads some rows differently" in printed
 
 
 @as_on_a_cpu
@@ -64,7 +78,8 @@ def test_a_half_finished_comparison_resumes_with_the_papers_recipe_as_it_is_now(
         assert now[name] == then[name]
     for method, figures in then["methods"].items():
         for name in ("accuracy_by_seed", "output_tokens", "training_tokens", "final_sft_loss"):
-            assert now["methods"][method][name] == pytest.approx(figures[name], rel=1e-5), (method, name)
+            expected = figures[name] and pytest.approx(figures[name], rel=1e-5)
+            assert now["methods"][method][name] == expected, (method, name)
 
 
 def test_a_journal_with_filled_traces_asks_the_teacher_for_nothing_again(root, run):

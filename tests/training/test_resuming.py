@@ -92,6 +92,7 @@ def test_full_fine_tuning_resumes_and_its_checkpoints_leave_the_frozen_tower_out
     run(settings, Fault("write metrics", kill, nth=3), **full)
     assert "after step 2 of 3" in finish(settings, **full)
     assert outcome(folder := settings["output"]) == outcome(unbroken["output"])
+    assert (folder / "checkpoints/step-2/task.json").read_bytes() == (folder / "model/task.json").read_bytes()
     assert any("visual" in name for name in load_file(folder / "model/model.safetensors"))
     assert not any("visual" in name for path in folder.glob("checkpoints/*/*.safetensors") for name in load_file(path))
 
@@ -136,7 +137,7 @@ def test_tensorboard_shows_each_step_once(settings, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     settings = settings | {"output": tmp_path, "log_to": "tensorboard", "steps": 4, "eval_every": 0}
     run(settings, Fault(r"make checkpoints/\.step-4", partial(faults.limit_file_size, 20_000)))
-    [first] = (tmp_path / "tensorboard").iterdir()
+    [first] = (tmp_path / "tensorboard").glob("events*")
     first.rename(first.with_name("events.out.tfevents.0"))  # they are read by name, which holds only whole seconds
     assert "after step 2 of 4" in finish(settings)
     board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
