@@ -46,12 +46,16 @@ class TrainedOn(BaseModel):
         """Returns a text that is the same for the same training prompts, in any order and whatever their traces."""
         return f"{self.rows} rows with checksum {digest(self.prompts)}"
 
-    def overlap(self, rows: Sequence[Example]) -> dict[str, Any]:
-        """Returns how many of these rows were trained on, and which of their classes were not."""
+    def has_seen(self, rows: Sequence[Example]) -> list[bool]:
+        """Returns, for each row, whether its prompt was trained on."""
         prompts = set(self.prompts)
         # Where the choices are the classes, a test set with another class still repeats the row.
         with_choices = self.classes is None
-        n_trained = sum(_prompt_digest(row, with_choices) in prompts for row in rows)
+        return [_prompt_digest(row, with_choices) in prompts for row in rows]
+
+    def overlap(self, rows: Sequence[Example]) -> dict[str, Any]:
+        """Returns how many of these rows were trained on, and which of their classes were not."""
+        n_trained = sum(self.has_seen(rows))
         unseen = []
         if self.classes is not None:
             classes = set(self.classes)
