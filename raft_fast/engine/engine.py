@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +15,19 @@ from tqdm import tqdm
 from raft_fast.batch.balance import micro_batches, prefix_order, size_of
 from raft_fast.batch.loader import prefetch
 from raft_fast.batch.tokenize import Decoding, TokenSequence
-from raft_fast.batch.tree import IDLE, PackedBatch, load_pixels, pack
+from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import Sharing
 from raft_fast.engine.loss_scale import LossScale
-from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory
+from raft_fast.engine.memory.plan import MemoryPlan, device_bytes, explaining_out_of_memory, host_bytes
 from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.resident import ResidentModel
 from raft_fast.engine.zero import MOMENTS, FlatAdapter, ZeroModel
+from raft_fast.errors import UserError
 from raft_fast.images import ImageFile
-from raft_fast.model.generate import Generated, images_of
+from raft_fast.model.generate import LIMITS, Generated, Generator
 from raft_fast.model.scoring import ScoringModel
+from raft_fast.model.spec import ModelSpec
+from raft_fast.model.vision import Features, ImageFeatures
 from raft_kernels.sequences_torch import sequence_sums
 
 logger = logging.getLogger(__name__)
@@ -31,12 +35,21 @@ logger = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]
 
 
+def free_bytes_beside(model: Any) -> float:
+    """Returns the memory that generation may use, on the fullest of the devices that hold a loaded model."""
+    if model.device.type != "cuda":  # half of the rest, since a CPU that runs out of memory ends the process
+        return (host_bytes() - model.get_memory_footprint()) / 2
+    torch.cuda.empty_cache()
+    devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    return min(map(device_bytes, devices))
+
+
 @dataclass(frozen=True)
 class Engine:
     """All ranks must call every method in the same order.
 
     If the model is sharded they must also call its modules equally often. So a rank with fewer batches than the others
-    runs idle ones after its own, and a rank with no new image runs the vision tower whenever another must.
+    runs idle ones after its own, and a rank with no new image runs the vision encoder whenever another must.
     """
 
     model: ScoringModel
@@ -44,16 +57,35 @@ class Engine:
     plan: MemoryPlan
     ranks: Ranks
     dtype: torch.dtype  # of the frozen weights
-    sharing: Sharing
     resident: ResidentModel | None = None  # gets the stock model back
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.model.spec
+
+    @property
+    def sharing(self) -> Sharing:
+        return self.model.spec.sharing
 
     @cached_property
     def loss_scale(self) -> LossScale:
         return LossScale(self.dtype)
 
+    def close(self) -> None:
+        """Undoes all changes to the stock model, and lets its memory go. The engine cannot be used after this."""
+        if self.zero:
+            self.zero.close()
+        self.model.patches.__exit__()
+        if self.resident:
+            self.resident.keep_stock(self.model.adapted)
+
+    # Training
+
     def forward(self, batch: PackedBatch, is_last: bool = True) -> Tensor:
         """Returns the targets' log-probabilities [N]. `is_last` marks the last micro-batch of a step."""
-        return self.zero.forward(batch, is_last=is_last) if self.zero else self.model(batch)
+        if self.zero:
+            return self.zero.forward(batch, is_last=is_last)
+        return self.model(batch)
 
     def backward(self, loss: Tensor) -> None:
         assert self.zero
@@ -64,27 +96,24 @@ class Engine:
         assert self.zero
         return self.zero.step(lr)
 
-    def close(self) -> None:
-        """Undoes all changes to the stock model, and lets its memory go. The engine cannot be used after this."""
-        if self.zero:
-            self.zero.close()
-        self.model.patches.__exit__()
-        if self.resident:
-            self.resident.keep_stock(self.model.adapted)
+    # Scoring and generation
 
     def _most(self, count: int) -> int:
-        return int(self.ranks.max([count])) if self.plan.is_sharded else count
-
-    def _runs_vision_tower(self, images: Sequence[ImageFile]) -> bool:
-        return bool(self.model.images and self._most(len(self.model.images.missing(images))))
+        """Returns the largest of the ranks' counts if they must keep step, and else this rank's own."""
+        if self.plan.is_sharded:
+            return int(self.ranks.max([count]))
+        return count
 
     def forward_each(self, batches: Sequence[PackedBatch]) -> Iterator[tuple[PackedBatch, Tensor]]:
         """Yields each of this rank's micro-batches with its token log-probabilities. Idle ones hold no sequences."""
         self.model.eval()
-        for batch in [*batches, *[pack([], "none")] * (self._most(len(batches)) - len(batches))]:
-            if images := self.model.images:
-                pixels = load_pixels(images.family, images.missing(batch.images), self._runs_vision_tower(batch.images))
-                batch = replace(batch, pixels=pixels)
+        images = self.model.images
+        idle_batches = [pack([], "none")] * (self._most(len(batches)) - len(batches))
+        for batch in [*batches, *idle_batches]:
+            if images:
+                missing = images.missing(batch.images)
+                must_encode = self._most(len(missing)) > 0
+                batch = replace(batch, pixels=load_pixels(images.family, missing, must_encode))
             batch = batch.to(self.ranks.device)
             yield batch, self.forward(batch)
 
@@ -93,66 +122,100 @@ class Engine:
         """Returns the log-probability of each reply in each group of sequences."""
         sizes = [size_of(group, self.sharing) for group in groups]
         parts = micro_batches(sizes, prefix_order(sizes), self.plan.micro_batch_tokens)
-        batches = [pack([sequence for member in part for sequence in groups[member]], self.sharing) for part in parts]
+        batches = []
+        owners = []  # for each sequence in the batches, its group
+        for members in parts:
+            sequences: list[TokenSequence] = []
+            for member in members:
+                sequences += groups[member]
+                owners += [member] * len(groups[member])
+            self._check_context(sequences)
+            batches.append(pack(sequences, self.sharing))
+
         with explaining_out_of_memory(self.plan.advice):
             sums = [sequence_sums(logprobs, batch.cu_seqlens) for batch, logprobs in self.forward_each(batches)]
-        values = (value for each in sums for value in each.tolist())
-        scores = {member: [next(values) for _ in groups[member]] for part in parts for member in part}
-        return [scores[member] for member in range(len(groups))]
+        values = torch.cat(sums).tolist() if sums else []
+        scores: list[list[float]] = [[] for _ in groups]
+        for owner, value in zip(owners, values, strict=True):
+            scores[owner].append(value)
+        return scores
+
+    def _check_context(self, sequences: Sequence[TokenSequence]) -> None:
+        limit = self.model.family.context_length
+        for sequence in sequences:
+            if len(sequence.tokens) > limit:
+                raise UserError(f"a sequence of {len(sequence.tokens)} tokens does not fit the context of {limit}")
+
+    @cached_property
+    def _generator(self) -> Generator:
+        model = self.model
+        most = self._most if self.plan.is_sharded else None
+        return Generator(model.stock, model.family, partial(free_bytes_beside, model.stock), model.patches, most)
 
     def rows_at_once(self, size: int | None) -> int:
         """Returns how many prompts to hand to one call of `generate`, the same number on every rank."""
-        return 4 * (size or 32)
+        if size is None:
+            return LIMITS[self.ranks.device.type].most_rows
+        return 4 * size  # several batches, so that prompts of like length can go together
 
     def generate(self, prompts: Sequence[TokenSequence], decoding: Decoding, size: int | None) -> list[Generated]:
-        """Returns a reply to each prompt. Prompts of like length go together, in batches of that size."""
+        """Returns a reply to each prompt. A batch has at most `size`, by default as many as fit in free memory."""
         self.model.eval()
-        size = size or 32
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].tokens))
-        replies: dict[int, Generated] = {}
-        for start in range(0, self._most(len(prompts)), size):
-            indices = order[start : start + size]
-            batch = [prompts[index] for index in indices] or [IDLE]
-            run_tower = self._runs_vision_tower(images_of(batch))
-            with explaining_out_of_memory(f"a lower --generation-batch-size; {self.plan.advice}"):
-                generated = self.model.generate(batch, decoding, run_tower, self.plan.is_sharded)
-            replies.update(zip(indices, generated, strict=False))
+        with explaining_out_of_memory(f"a lower --generation-batch-size or --max-new-tokens; {self.plan.advice}"):
+            replies = dict(self._generator.generate(prompts, decoding, self.model.images, size, idle=self.spec.idle))
         return [replies[index] for index in range(len(prompts))]
+
+    # Images
 
     @torch.no_grad()
     def cache_images(self, wanted: Sequence[ImageFile], workers: int, show_progress: bool = False) -> set[ImageFile]:
-        """Encodes those that fit the cache, each on one rank and for all ranks. Returns them."""
-        images, ranks = self.model.images, self.ranks
+        """Encodes those that fit the cache, each on one rank and for all ranks.
+
+        Returns the images that training can count on finding in the cache.
+        """
+        images = self.model.images
         if not images or not images.cache_bytes:
             return set()
-        share = math.ceil(sum(map(images.family.image_length, wanted)) / ranks.count)
         fitting = images.that_fit(wanted, self.dtype)
-        new = fitting
-        if images.outlives_run:
-            images.evict_last(fitting)
-            missing_somewhere = set().union(*ranks.gather(images.missing(fitting)))
-            new = [image for image in fitting if image in missing_somewhere]
-        calls = images.in_calls(new, min(share, self.plan.micro_batch_tokens))
-        if new:
-            logger.info("encoding %d images once for the whole run", len(new))
         n_left = len(wanted) - len(fitting)
         if n_left:
-            logger.warning("warning: %d more do not fit --image-cache-mb, and are encoded at each use", n_left)
+            logger.warning("warning: %d images do not fit --image-cache-mb, and are encoded at each use", n_left)
+        if not images.outlives_run:
+            # Also those that are cached already, so that the features are the same after a resume.
+            self._encode_for_all(images, fitting, workers, show_progress)
+            return set(fitting)
+        images.evict_last(fitting)
+        missing_on_some_rank = set().union(*self.ranks.gather(images.missing(fitting)))
+        new = [image for image in fitting if image in missing_on_some_rank]
+        self._encode_for_all(images, new, workers, show_progress)
+        return images.cached()
+
+    def _encode_for_all(
+        self, images: ImageFeatures, new: Sequence[ImageFile], workers: int, show_progress: bool
+    ) -> None:
+        if not new:
+            return
+        logger.info("encoding %d images once for the whole run", len(new))
+        ranks = self.ranks
+        tokens_a_rank = math.ceil(sum(map(images.family.image_length, new)) / ranks.count)
+        calls = images.in_calls(new, min(tokens_a_rank, self.plan.micro_batch_tokens))
+        calls += [[]] * (-len(calls) % ranks.count)  # every rank takes part in every exchange
         self.model.eval()
-        own_calls = ranks.share(calls + [[]] * (-len(calls) % ranks.count))
-        loads = prefetch(
-            lambda call: load_pixels(images.family, call, self.plan.is_sharded), own_calls, workers, ranks.device
-        )
-        progress = tqdm(desc="encoding", total=len(new), unit="image", disable=not (show_progress and new))
+        load = partial(load_pixels, images.family, even_if_none=self.plan.is_sharded)
+        loads = prefetch(load, ranks.share(calls), workers, ranks.device)
+        progress = tqdm(desc="encoding", total=len(new), unit="image", disable=not show_progress)
         with closing(loads), progress:
             for pixels in loads:
-                encoded = {}
+                own: Features = {}
                 if pixels:
-                    encoded = images.by_image(pixels, images.run_tower(self.model.stock, pixels, ranks.device).cpu())
-                for features in ranks.gather({image: values.clone() for image, values in encoded.items()}):
-                    images.keep(features, make_room=True)
-                    progress.update(len(features))
-        return images.cached() if images.outlives_run else set(fitting)
+                    encoded = images.run_tower(self.model.stock, pixels, ranks.device).cpu()
+                    for image, features in images.by_image(pixels, encoded).items():
+                        own[image] = features.clone()  # a view would be sent with all of `encoded`
+                for of_rank in ranks.gather(own):
+                    images.keep(of_rank, make_room=True)
+                    progress.update(len(of_rank))
+
+    # The trained state
 
     def _parameters(self, with_frozen: bool = False) -> dict[str, nn.Parameter]:
         named = self.model.adapted.named_parameters()
@@ -162,18 +225,27 @@ class Engine:
         """Returns the trained weights, or one of their AdamW moments, whole and in float32; on the first rank alone."""
         assert self.zero
         parameters = self._parameters(with_frozen)
-        gathered = zip(parameters, self.zero.whole(list(parameters.values()), moment), strict=True)
-        return {name: value.to("cpu", copy=True) for name, value in gathered if self.ranks.rank == 0}
+        gathered = self.zero.whole(list(parameters.values()), moment)
+        weights = {}
+        for name, value in zip(parameters, gathered, strict=True):  # every rank takes part in gathering each
+            if self.ranks.rank == 0:
+                weights[name] = value.to("cpu", copy=True)
+        return weights
 
     def moments(self) -> Tensors:
         """Returns both moments of each trained weight, as `weights` does, so that any number of ranks can resume."""
-        return {f"{moment}/{name}": value for moment in MOMENTS for name, value in self.weights(moment=moment).items()}
+        moments = {}
+        for moment in MOMENTS:
+            for name, value in self.weights(moment=moment).items():
+                moments[f"{moment}/{name}"] = value
+        return moments
 
     def restore(self, weights: Tensors, moments: Tensors, step: int) -> None:
         """Goes back to where `weights` and `moments` were taken, after `step` steps."""
         assert self.zero
-        states = {
-            value: {None: weights[name], **{moment: moments[f"{moment}/{name}"] for moment in MOMENTS}}
-            for name, value in self._parameters().items()
-        }
+        states: dict[nn.Parameter, dict[str | None, Tensor]] = {}
+        for name, parameter in self._parameters().items():
+            states[parameter] = {None: weights[name]}
+            for moment in MOMENTS:
+                states[parameter][moment] = moments[f"{moment}/{name}"]
         self.zero.restore(states, step)

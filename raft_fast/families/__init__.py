@@ -21,56 +21,79 @@ from raft_fast.families.other import OtherFamily, OtherVisionFamily
 
 def packed_families() -> dict[str, type[Family]]:
     """Returns {model type: family} from every file of this package. The parity test covers each."""
-    modules = [importlib.import_module(each.name) for each in pkgutil.iter_modules(__path__, f"{__name__}.")]
-    classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
-    return {name: kind for kind in classes if issubclass(kind, Family) for name in vars(kind).get("model_types", ())}
+    families = {}
+    for file in pkgutil.iter_modules(__path__, f"{__name__}."):
+        for value in vars(importlib.import_module(file.name)).values():
+            if isinstance(value, type) and issubclass(value, Family):
+                for model_type in vars(value).get("model_types", ()):  # its own, not those that it inherits
+                    families[model_type] = value
+    return families
 
 
 def _why_not_packed(config: Any, trust_remote_code: bool) -> str | None:
-    if config.model_type not in (known := packed_families()):
+    family = packed_families().get(config.model_type)
+    if family is None:
         return f"its type is {config.model_type!r}, which has no family file"
     if trust_remote_code and hasattr(config, "auto_map"):
         return "it runs code of its own"
-    return known[config.model_type].obstacle(config)
+    return family.obstacle(config)
 
 
 def _sees_images(config: Any) -> bool:
-    own_classes = getattr(config, "auto_map", {})
-    return (
-        config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or "AutoModelForImageTextToText" in own_classes
-    )
+    if config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return True
+    return "AutoModelForImageTextToText" in getattr(config, "auto_map", {})
 
 
 def _is_causal(config: Any) -> bool:
     return config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(config, "auto_map")
 
 
-def _is_language_model_alone(name: str, config: Any, trained: Path | None) -> bool:
-    """Some models load with or without their tower. It is left out if it has no processor, or was when `trained`."""
-    if not _is_causal(config):
-        return False
-    files = "processor_config.json", "preprocessor_config.json"
-    if not any(cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files):
-        return True
-    for weights in [trained / "adapter_model.safetensors", trained / "weights.safetensors"] if trained else ():
-        with suppress(OSError, SafetensorError), safe_open(weights, "numpy") as stored:  # damage is reported later
-            return any(key.removeprefix("base_model.model.").startswith("model.layers.") for key in list(stored.keys()))
+def _has_processor(name: str) -> bool:
+    for file in ("processor_config.json", "preprocessor_config.json"):
+        if cached_file(name, file, _raise_exceptions_for_missing_entries=False):
+            return True
     return False
 
 
+def _was_trained_as_text_model(folder: Path) -> bool:
+    """Whether an adapter or a checkpoint has a text model's names. A vision model's layers lie one level deeper."""
+    for file in ("adapter_model.safetensors", "weights.safetensors"):
+        with suppress(OSError, SafetensorError), safe_open(folder / file, "numpy") as weights:  # reported on loading
+            names = list(weights.keys())
+            return any(name.removeprefix("base_model.model.").startswith("model.layers.") for name in names)
+    return False
+
+
+def _loads_vision_encoder(name: str, config: Any, trained: Path | None) -> bool:
+    """Some models load with or without it. It is left out if there is no processor, or if it was when `trained`."""
+    if not _sees_images(config):
+        return False
+    if not _is_causal(config):
+        return True
+    if not _has_processor(name):
+        return False
+    return trained is None or not _was_trained_as_text_model(trained)
+
+
 def family_of(name: str, config: Any, with_tower: bool, max_image_tokens: int, **options: Any) -> Family:
-    """Returns the packed family of that configuration, or else one for shared rows. `options` are `Family`'s."""
-    if not (reason := _why_not_packed(config, options.get("trust_remote_code", False))):
-        kind = packed_families()[config.model_type]
-        if with_tower or not issubclass(kind, VisionFamily):
-            return kind(name, config, max_image_tokens, **options)
+    """Returns the packed family of that configuration, or else one for shared rows.
+
+    `with_tower` says whether the model is loaded with a vision encoder. `options` are `Family`'s.
+    """
+    reason = _why_not_packed(config, options.get("trust_remote_code", False))
+    if not reason:
+        packed = packed_families()[config.model_type]
+        if with_tower or not issubclass(packed, VisionFamily):
+            return packed(name, config, max_image_tokens, **options)
         reason = "it has no processor"
     is_decoder = not config.is_encoder_decoder and getattr(config, "is_decoder", True)
-    if not is_decoder or not (_is_causal(config) or _sees_images(config) or "loaded" in options):
+    is_language_model = _is_causal(config) or _sees_images(config) or "loaded" in options
+    if not (is_decoder and is_language_model):
         raise UserError(f"{name} is not supported: {config.model_type!r} is not a decoder-only language model")
-    family = (OtherVisionFamily if with_tower else OtherFamily)(name, config, max_image_tokens, **options)
-    family.why_not_packed = reason
-    return family
+    if with_tower:
+        return OtherVisionFamily(name, config, max_image_tokens, why_not_packed=reason, **options)
+    return OtherFamily(name, config, max_image_tokens, why_not_packed=reason, **options)
 
 
 def load_family(
@@ -95,6 +118,6 @@ def load_family(
                 raise
             raise UserError(f"{name} runs code of its own; if you trust it, pass --trust-remote-code") from None
     with loading(f"the tokenizer of {adapter or name}"):
-        with_tower = _sees_images(config) and not _is_language_model_alone(name, config, adapter or checkpoint)
+        with_tower = _loads_vision_encoder(name, config, adapter or checkpoint)
         options = {"trust_remote_code": trust_remote_code, "adapter": adapter}
         return family_of(name, config, with_tower, max_image_tokens, **options)

@@ -33,10 +33,12 @@ class ModelInputs(NamedTuple):
 
     def extended(self, length: int) -> dict[str, np.ndarray]:
         """Returns `by_token` for a sequence of that length."""
-        return {
-            name: np.concatenate([value, np.repeat([self.for_reply[name]], max(0, length - len(value)), 0)])[:length]
-            for name, value in self.by_token.items()
-        }
+        extended = {}
+        for name, of_prompt in self.by_token.items():
+            n_reply_tokens = max(0, length - len(of_prompt))
+            of_reply = np.repeat([self.for_reply[name]], n_reply_tokens, axis=0)
+            extended[name] = np.concatenate([of_prompt, of_reply])[:length]
+        return extended
 
 
 def _has_tokenizer(folder: Path) -> bool:
@@ -44,9 +46,11 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 class Family:
+    """What a kind of model says of itself. What must be probed on its weights is in a `ModelSpec` instead."""
+
     model_types: tuple[str, ...] = ()  # the `model_type` of each configuration that it serves
     model_class: Any = AutoModelForCausalLM
-    stock_attention: str | None = "sdpa"  # for generation, and for the passes that the fast path is held to
+    stock_attention: str | None = "sdpa"  # for generation, and for the passes that the fast path is compared with
     # The transformers decoder layer classes, by name, that model/decoder.py may replace.
     # A layer of any other class keeps its own forward pass.
     layer_classes: tuple[str, ...] = ()
@@ -54,8 +58,6 @@ class Family:
     norms_outputs = False  # a layer also normalises the attention's and the MLP's outputs
     joins_projections = False  # a layer has qkv_proj and gate_up_proj
     spells_out_images = True  # `expand_images` writes each of an image's tokens into the prompt's text
-    why_not_packed: str | None = None
-    takes_left_padding: bool | None = None  # generation finds out, for a model that is not packed
 
     def __init__(
         self,
@@ -65,16 +67,25 @@ class Family:
         trust_remote_code: bool = False,
         adapter: Path | None = None,
         loaded: Any = None,
+        why_not_packed: str | None = None,
     ) -> None:
-        """Loads the tokenizer or the processor, unless one is `loaded` already."""
-        self.name, self.config, self.trust_remote_code = name, config, trust_remote_code
+        """Loads the tokenizer or the processor, unless one is `loaded` already.
+
+        With `why_not_packed`, the model runs with shared rows.
+        """
+        self.name = name
+        self.config = config
+        self.trust_remote_code = trust_remote_code
+        self.why_not_packed = why_not_packed
         self.max_image_tokens = max_image_tokens
         self.text_config = config.get_text_config()
-        limit = getattr(self.text_config, "max_position_embeddings", None)
-        self.context_length: int = limit if limit and limit > 0 else sys.maxsize
+        n_positions = getattr(self.text_config, "max_position_embeddings", None) or 0
+        self.context_length: int = n_positions if n_positions > 0 else sys.maxsize
         self.processor: Any = self._load_processor(max_image_tokens, adapter, loaded)
-        if self.processor or loaded is not None:
-            self.tokenizer: Any = getattr(self.processor or loaded, "tokenizer", loaded)
+        if self.processor:
+            self.tokenizer: Any = getattr(self.processor, "tokenizer", loaded)
+        elif loaded is not None:
+            self.tokenizer = getattr(loaded, "tokenizer", loaded)
         else:
             self.tokenizer = self._load_tokenizer(adapter)
         if adapter and (adapter / "chat_template.jinja").is_file():
@@ -125,17 +136,18 @@ class Family:
         self, prompt: str, images: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
     ) -> tuple[list[int], ModelInputs | None]:
         """Returns the prompt's tokens, and for a model that is not packed, what else it takes with them."""
-        return tokenize(prompt), ModelInputs({}, {}, {}) if self.why_not_packed else None
+        return tokenize(prompt), None
 
     def image_slots(self, tokens: np.ndarray, images: Sequence[ImageFile]) -> tuple[np.ndarray, ...]:
         """Returns, for each image, the indices of its placeholders in `tokens` [L]."""
         return ()
 
     def positions(self, length: int, images: Sequence[ImageFile], slots: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the position of each token in a sequence of that length."""
         return np.arange(length)
 
     def stock_inputs(self, tokens: Tensor, images: Sequence[ImageFile]) -> dict[str, Tensor]:
-        """The arguments of the model's own forward pass for one sequence [L]."""
+        """Returns the arguments of the model's own forward pass for one sequence [L]."""
         return {"input_ids": tokens[None]}
 
 
@@ -151,18 +163,21 @@ class VisionFamily(Family):
         return processor
 
     def _read_processor(self, adapter: Path | None) -> Any:
-        has_tokenizer = adapter and _has_tokenizer(adapter)
-        source = (
-            str(adapter) if adapter and has_tokenizer and any(adapter.glob("*processor_config.json")) else self.name
-        )
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=self.trust_remote_code)
-        if has_tokenizer and source == self.name:
+        """Returns the model's processor, with as much of the adapter's own as that has."""
+        if adapter is None or not _has_tokenizer(adapter):
+            return AutoProcessor.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
+        if not any(adapter.glob("*processor_config.json")):
+            processor = AutoProcessor.from_pretrained(self.name, trust_remote_code=self.trust_remote_code)
             processor.tokenizer = self._load_tokenizer(adapter)
-        elif Path(source, RECIPE_NAME).is_file() and source != self.name:  # ours holds that run's limit on the size
+            return processor
+        processor = AutoProcessor.from_pretrained(str(adapter), trust_remote_code=self.trust_remote_code)
+        if (adapter / RECIPE_NAME).is_file():
+            # A run saves its image processor with its own limit on the size, which a flag must be able to raise.
             processor.image_processor = AutoImageProcessor.from_pretrained(self.name)
         return processor
 
     def _limit_image_size(self, processor: Any, max_image_tokens: int) -> None:
+        """Sets the processor to scale larger images down."""
         raise NotImplementedError
 
     def preprocessing(self) -> tuple[int, str]:
@@ -179,22 +194,30 @@ class VisionFamily(Family):
         return bool(getattr(self.text_config, "cross_attention_layers", None))
 
     def image_text(self, image: ImageFile) -> str:
-        """What the processor would write for this image, worked out from its size alone."""
+        """Returns what the processor would write for this image, worked out from its size alone."""
         raise NotImplementedError
 
     def image_length(self, image: ImageFile) -> int:
         return self.image_text(image).count(self.processor.image_token)
 
     def expand_images(self, prompt: str, images: Sequence[ImageFile]) -> str:
-        first, *after_images = prompt.split(self.processor.image_token)
-        return first + "".join(self.image_text(image) + text for image, text in zip(images, after_images, strict=True))
+        expanded, *after_images = prompt.split(self.processor.image_token)
+        for image, text in zip(images, after_images, strict=True):
+            expanded += self.image_text(image) + text
+        return expanded
 
     def image_slots(self, tokens: np.ndarray, images: Sequence[ImageFile]) -> tuple[np.ndarray, ...]:
         placeholders = np.flatnonzero(tokens == self.image_token_id)
-        return tuple(np.split(placeholders, np.cumsum([self.image_length(image) for image in images], dtype=int))[:-1])
+        slots = []
+        start = 0
+        for image in images:
+            end = start + self.image_length(image)
+            slots.append(placeholders[start:end])
+            start = end
+        return tuple(slots)
 
     def pixel_inputs(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
-        """The arguments of the model's `get_image_features`."""
+        """Returns the arguments of the model's `get_image_features`."""
         inputs = self.processor.image_processor(images=[list(images)], return_tensors="pt")
         return {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
 
@@ -203,17 +226,23 @@ class VisionFamily(Family):
         return self.text_config.hidden_size
 
     def encode(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
-        """Returns the `features` of `pixel_inputs`."""
+        """Runs the vision encoder on `pixel_inputs`, and returns their `features`."""
         return self.features(model.get_image_features(**inputs))
 
     def features(self, tower_output: Any) -> Tensor:
-        """[tokens, feature_width], one image after another."""
+        """Returns the vision encoder's output as [tokens, feature_width], one image after another."""
         return torch.cat([part.flatten(0, -2) for part in tower_output.pooler_output])
 
     def decoder_inputs(self, embeddings: Tensor, rows: Tensor, features: Tensor) -> dict[str, Any]:
-        """The language model's arguments, with `features` at those ascending `rows` of the flattened [B, T, H]."""
-        return {"inputs_embeds": embeddings.flatten(0, 1).index_copy(0, rows, features).view_as(embeddings)}
+        """Returns the language model's arguments: `embeddings` [B, T, H], with `features` in the placeholders.
+
+        `rows` holds the placeholders' indices among the B * T tokens, in ascending order.
+        """
+        placed = embeddings.flatten(0, 1).index_copy(0, rows, features)
+        return {"inputs_embeds": placed.view_as(embeddings)}
 
     def stock_inputs(self, tokens: Tensor, images: Sequence[ImageFile]) -> dict[str, Tensor]:
-        pixels = self.pixel_inputs([load_image(image.path) for image in images]) if images else {}
-        return super().stock_inputs(tokens, images) | pixels
+        inputs = super().stock_inputs(tokens, images)
+        if images:
+            inputs |= self.pixel_inputs([load_image(image.path) for image in images])
+        return inputs

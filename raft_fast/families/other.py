@@ -1,10 +1,10 @@
-"""Models without a file of their own. All that we know of them is what their configuration and processor say."""
+"""Models without a file of their own, which run with shared rows. We know only their configuration and processor."""
 
 import copy
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,10 +30,15 @@ _LARGEST_KEPT_TENSOR = 1024  # elements; a larger one holds pixels, or a mask fo
 class OtherFamily(Family):
     stock_attention = None  # its own default
 
+    def tokenize_prompt(
+        self, prompt: str, images: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
+    ) -> tuple[list[int], ModelInputs]:
+        return tokenize(prompt), ModelInputs({}, {}, {})
+
 
 class _DecoderOutput(BaseModelOutputWithPast):
     def __getattr__(self, name: str) -> None:
-        """Whatever else a model's own decoder would return is left empty."""
+        """Whatever else a model's own decoder would return is None."""
         if name.startswith("_"):
             raise AttributeError(name)
 
@@ -52,31 +57,53 @@ def decoder_arguments(model: Any, inputs: dict[str, Tensor]) -> dict[str, Any]:
     return given
 
 
+def _without_memory(value: Any) -> Any:
+    """Replaces a large tensor with zeros of its shape that take no memory."""
+    if isinstance(value, Tensor) and value.numel() > _LARGEST_KEPT_TENSOR:
+        return torch.zeros((), dtype=value.dtype).expand(value.shape)
+    return value
+
+
+class _Shown(NamedTuple):
+    """An image as the model gets it."""
+
+    size: Size
+    n_tokens: int
+
+
 class OtherVisionFamily(VisionFamily):
     """The processor tokenises each prompt, with blank images of the right sizes, and so places the images itself."""
 
     stock_attention = None
     spells_out_images = False
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._blank_results: dict[tuple[Size, ...], dict[str, Any]] = {}  # the image processor's, by the images' sizes
+        self._shown_by_size: dict[Size, _Shown] = {}
+        self._has_warned = False
+
     def _limit_image_size(self, processor: Any, max_image_tokens: int) -> None:
+        """Its processor has no setting that we know of, so images are scaled down before it gets them."""
         if not getattr(processor, "image_token", None) or not hasattr(processor, "image_processor"):
             raise UserError(f"{self.name} is not supported: its processor has no token that stands for an image")
         if processor.tokenizer.pad_token is None:
             processor.tokenizer.pad_token = processor.tokenizer.eos_token
-        self._most_tokens, self._has_warned = max_image_tokens, False
-        self._blank_results: dict[tuple[Size, ...], dict[str, Any]] = {}
-        self._fits: dict[Size, tuple[Size, int]] = {}
 
     @property
     def image_token_id(self) -> int:
-        """Of the tokens that the features replace. In Gemma 3 that is not the one which the template writes."""
+        """The token that the features replace. In Gemma 3 that is not the one which the template writes."""
         own = getattr(self.config, "image_token_id", None)
         return self.processor.image_token_id if own is None else own
 
-    def _call(self, processor: Any, texts: list[str], images: Sequence[Sequence[Image.Image]]) -> dict[str, Tensor]:
-        start = processor.tokenizer.bos_token
-        options: dict[str, Any] = {"add_special_tokens": False} if start and texts[0].startswith(start) else {}
-        options |= {"images": list(map(list, images))} if any(images) else {}
+    def _call(self, processor: Any, texts: list[str], images: list[list[Image.Image]]) -> dict[str, Tensor]:
+        """Returns the tensors that the processor makes of the texts, and of each text's images."""
+        options: dict[str, Any] = {}
+        first_token = processor.tokenizer.bos_token
+        if first_token and texts[0].startswith(first_token):
+            options["add_special_tokens"] = False
+        if any(images):
+            options["images"] = images
         try:
             result = processor(text=texts, padding=True, return_tensors="pt", **options)
         except (ValueError, TypeError) as error:
@@ -84,7 +111,10 @@ class OtherVisionFamily(VisionFamily):
         return {name: value for name, value in result.items() if isinstance(value, Tensor)}
 
     def _with_blanks(self, text: str, sizes: tuple[Size, ...]) -> tuple[dict[str, Tensor], set[str]]:
-        """Returns the processor's result, and which parts are the image processor's. That runs once for these sizes."""
+        """Runs the processor on the text and on blank images. Its image processor runs only once for these sizes.
+
+        Returns the result, and the names in it that come from the image processor.
+        """
 
         def preprocess(*arguments: Any, **keywords: Any) -> Any:
             if sizes not in self._blank_results:
@@ -97,32 +127,42 @@ class OtherVisionFamily(VisionFamily):
         processor = copy.copy(self.processor)
         processor.image_processor = copy.copy(processor.image_processor)
         processor.image_processor.preprocess = preprocess
-        result = self._call(processor, [text], [[Image.new("RGB", size) for size in sizes]])
+        blanks = [Image.new("RGB", size) for size in sizes]
+        result = self._call(processor, [text], [blanks])
         return result, set(self._blank_results.get(sizes, ()))
 
-    def _length_at(self, size: Size) -> int:
-        tokens = self._with_blanks(str(self.processor.image_token), (size,))[0]["input_ids"]
-        return int((tokens == self.image_token_id).sum())
+    def _at_size(self, size: Size) -> _Shown:
+        result, _ = self._with_blanks(str(self.processor.image_token), (size,))
+        return _Shown(size, int((result["input_ids"] == self.image_token_id).sum()))
 
-    def _shown(self, size: Size) -> tuple[Size, int]:
-        if size not in self._fits:
-            self._fits[size] = self._fit(size)
-        return self._fits[size]
-
-    def _fit(self, size: Size) -> tuple[Size, int]:
-        """Returns the size at which such an image is shown, and its tokens: within the limit, or as few as can be."""
-        best = size, self._length_at(size)
-        while best[1] > self._most_tokens and min(size) > _SMALLEST_SIDE:
-            factor = min(0.85, max(0.5, math.sqrt(self._most_tokens / best[1])))
+    def _scaled_to_limit(self, size: Size) -> _Shown:
+        """Scales an image down until its tokens are within the limit, or as few as they can be."""
+        best = self._at_size(size)
+        while best.n_tokens > self.max_image_tokens and min(size) > _SMALLEST_SIDE:
+            factor = math.sqrt(self.max_image_tokens / best.n_tokens)
+            factor = min(0.85, max(0.5, factor))
             size = int(size[0] * factor), int(size[1] * factor)
-            best = min(best, (size, self._length_at(size)), key=lambda option: option[1])
-        if best[1] > self._most_tokens and not self._has_warned:
-            logger.warning("warning: %s takes %d tokens for an image, over --max-image-tokens", self.name, best[1])
+            smaller = self._at_size(size)
+            if smaller.n_tokens < best.n_tokens:
+                best = smaller
+        if best.n_tokens > self.max_image_tokens and not self._has_warned:
+            logger.warning(
+                "warning: %s takes %d tokens for an image, over --max-image-tokens", self.name, best.n_tokens
+            )
             self._has_warned = True
         return best
 
+    def _shown(self, size: Size) -> _Shown:
+        if size not in self._shown_by_size:
+            self._shown_by_size[size] = self._scaled_to_limit(size)
+        return self._shown_by_size[size]
+
+    def shown_size(self, image: ImageFile) -> Size:
+        """Returns the size to which the image is scaled before the processor gets it."""
+        return self._shown((image.width, image.height)).size
+
     def image_length(self, image: ImageFile) -> int:
-        return self._shown((image.width, image.height))[1]
+        return self._shown((image.width, image.height)).n_tokens
 
     def expand_images(self, prompt: str, images: Sequence[ImageFile]) -> str:
         return prompt
@@ -131,45 +171,52 @@ class OtherVisionFamily(VisionFamily):
         self, prompt: str, images: Sequence[ImageFile], tokenize: Callable[[str], list[int]]
     ) -> tuple[list[int], ModelInputs]:
         """Returns the prompt's tokens, and what else the model takes with them, short of the pixels."""
-        result, of_images = self._with_blanks(prompt, tuple(self._shown((i.width, i.height))[0] for i in images))
-        tokens, marks_reply = result.pop("input_ids"), result.pop("labels", None) is not None
-        result.pop("attention_mask", None)
-        by_token = {
-            name: value[0].numpy()
-            for name, value in result.items()
-            if name not in of_images and value.shape[:2] == tokens.shape
-        }
+        result, of_images = self._with_blanks(prompt, tuple(map(self.shown_size, images)))
         if "position_ids" in result:
             raise UserError(f"{self.name} is not supported: its processor gives positions for the prompt alone")
-        # A reply goes on as its prompt ended, as in generation. A processor that makes labels, as PaliGemma's does,
-        # gives it a type of its own, without which it would be attended to in both directions like the prompt.
-        for_reply = {name: value[-1] * (value.ndim > 1) for name, value in by_token.items()}
-        if marks_reply and "token_type_ids" in by_token:
-            for_reply["token_type_ids"] += 1
-        grids = {name: value.numpy() for name, value in result.items() if "grid" in name}
-        return tokens[0].tolist(), ModelInputs(by_token, for_reply, grids)
+        tokens = result.pop("input_ids")
+        makes_labels = result.pop("labels", None) is not None
+        result.pop("attention_mask", None)
+
+        inputs = ModelInputs({}, {}, {})
+        for name, value in result.items():
+            if "grid" in name:
+                inputs.grids[name] = value.numpy()
+            if name not in of_images and value.shape[:2] == tokens.shape:
+                by_token = value[0].numpy()
+                inputs.by_token[name] = by_token
+                # A reply's tokens have type 0, and keep the last token's row of a mask, as in generation.
+                inputs.for_reply[name] = by_token[-1] if by_token.ndim > 1 else np.zeros_like(by_token[-1])
+        # A processor that makes labels, as PaliGemma's does, gives the reply a type of its own.
+        # Without that, the reply would be attended to in both directions, like the prompt.
+        if makes_labels and "token_type_ids" in inputs.for_reply:
+            inputs.for_reply["token_type_ids"] += 1
+        return tokens[0].tolist(), inputs
 
     def image_slots(self, tokens: np.ndarray, images: Sequence[ImageFile]) -> tuple[np.ndarray, ...]:
         if (tokens == self.image_token_id).sum() != sum(map(self.image_length, images)):
-            raise UserError(f"{self.name} cuts an image up otherwise when there are several; give it one image a row")
+            raise UserError(f"{self.name} does not support several images in a row; give it one image a row")
         return super().image_slots(tokens, images)
 
     def row_inputs(self, rows: Sequence[Sequence[Image.Image]]) -> dict[str, Tensor]:
-        """The model's arguments for a batch of prompts that hold those images and no text."""
-        sizes = [[self._shown(image.size)[0] for image in row] for row in rows]
-        shown = [list(map(Image.Image.resize, row, own)) for row, own in zip(rows, sizes, strict=True)]
-        inputs = self._call(self.processor, [str(self.processor.image_token) * len(row) for row in rows], shown)
-        return {name: value for name, value in inputs.items() if name != "labels"}
+        """Returns the model's arguments for a batch of prompts that hold those images and no text."""
+        texts = []
+        scaled = []
+        for row in rows:
+            texts.append(str(self.processor.image_token) * len(row))
+            scaled.append([image.resize(self._shown(image.size).size) for image in row])
+        inputs = self._call(self.processor, texts, scaled)
+        inputs.pop("labels", None)
+        return inputs
 
     def pixel_inputs(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
         return self.row_inputs([[image] for image in images])
 
     def encode(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
-        """What the model itself puts in the placeholders' rows, however it gets there."""
-        inputs = {name: each.to(model.dtype) if each.is_floating_point() else each for name, each in inputs.items()}
-        return decoder_arguments(model, inputs)["inputs_embeds"][inputs["input_ids"] == self.image_token_id]
-
-
-def _without_memory(value: Any) -> Any:
-    is_large = isinstance(value, Tensor) and value.numel() > _LARGEST_KEPT_TENSOR
-    return torch.zeros((), dtype=value.dtype).expand(value.shape) if is_large else value
+        """Returns what the model itself puts in the placeholders' rows, however it gets there."""
+        inputs = dict(inputs)
+        for name, value in inputs.items():
+            if value.is_floating_point():
+                inputs[name] = value.to(model.dtype)
+        embeddings = decoder_arguments(model, inputs)["inputs_embeds"]
+        return embeddings[inputs["input_ids"] == self.image_token_id]

@@ -13,7 +13,9 @@ class Phi3(Family):
     @classmethod
     def obstacle(cls, config: Any) -> str | None:
         """Most have longrope, which changes with the batch's longest sequence whether it is packed or padded."""
-        return "it has attention dropout" if config.attention_dropout else None
+        if config.attention_dropout:
+            return "it has attention dropout"
+        return None
 
     def sliding_window(self, attention: Any) -> int | None:
         return attention.config.sliding_window

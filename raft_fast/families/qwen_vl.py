@@ -16,13 +16,16 @@ from raft_fast.patches import Patches
 
 
 def _token_side(processor: Any) -> int:
+    """Returns the side, in pixels, of the square that one token covers."""
     return processor.image_processor.patch_size * processor.image_processor.merge_size
 
 
 def _embed_patches(convolution: torch.nn.Conv3d, pixels: Tensor) -> Tensor:
     """Each input is as large as the kernel, so the convolution is one product, which a GPU does many times faster."""
     output = pixels.flatten(1) @ convolution.weight.flatten(1).T
-    return (output if convolution.bias is None else output + convolution.bias)[..., None, None, None]
+    if convolution.bias is not None:
+        output = output + convolution.bias
+    return output[..., None, None, None]
 
 
 class QwenVL(VisionFamily):
@@ -35,7 +38,9 @@ class QwenVL(VisionFamily):
         size["shortest_edge"] = min(size["shortest_edge"], size["longest_edge"])
 
     def _grid(self, image: ImageFile) -> tuple[int, int]:
-        size, side = self.processor.image_processor.size, _token_side(self.processor)
+        """Returns the rows and the columns of an image's tokens."""
+        size = self.processor.image_processor.size
+        side = _token_side(self.processor)
         try:
             height, width = smart_resize(image.height, image.width, side, size["shortest_edge"], size["longest_edge"])
         except ValueError as error:
@@ -47,7 +52,7 @@ class QwenVL(VisionFamily):
         return self.processor.image_token * (rows * columns)
 
     def positions(self, length: int, images: Sequence[ImageFile], slots: Sequence[np.ndarray]) -> np.ndarray:
-        """[3, L] time, row and column. Text counts up on all three, and resumes after an image's longer side."""
+        """Returns [3, L]: time, row and column. Text counts up on all three; an image counts as its longer side."""
         positions = np.tile(np.arange(length), (3, 1))
         for image, placeholders in zip(images, slots, strict=True):
             rows, columns = self._grid(image)
@@ -61,10 +66,10 @@ class QwenVL(VisionFamily):
         return super().stock_inputs(tokens, images) | {"mm_token_type_ids": is_image.int()}
 
     def patch(self, model: Any, patches: Patches, tower_attention: str | None) -> None:
-        tower = model.model.visual
-        patches.set(tower.patch_embed.proj, "forward", partial(_embed_patches, tower.patch_embed.proj))
+        encoder = model.model.visual
+        patches.set(encoder.patch_embed.proj, "forward", partial(_embed_patches, encoder.patch_embed.proj))
         if tower_attention:
-            patches.set(tower.config, "_attn_implementation", tower_attention)
+            patches.set(encoder.config, "_attn_implementation", tower_attention)
 
 
 def _add_at(hidden: Tensor, mask: Tensor, features: Tensor) -> Tensor:
@@ -72,7 +77,10 @@ def _add_at(hidden: Tensor, mask: Tensor, features: Tensor) -> Tensor:
 
 
 class Qwen3VL(QwenVL):
-    """The first layers' outputs each get further features of the image added (DeepStack). All are kept side by side."""
+    """Adds further features of an image to the outputs of its first layers (DeepStack).
+
+    An image's features are those of all these levels, side by side.
+    """
 
     model_types = "qwen3_vl", "qwen3_vl_moe"
     layer_classes = "Qwen3VLTextDecoderLayer", "Qwen3VLMoeTextDecoderLayer"
@@ -82,8 +90,12 @@ class Qwen3VL(QwenVL):
         return self.text_config.hidden_size * (1 + len(self.config.vision_config.deepstack_visual_indexes))
 
     def features(self, tower_output: Any) -> Tensor:
-        levels = tower_output.pooler_output, *tower_output.deepstack_features
-        return torch.cat([level if isinstance(level, Tensor) else torch.cat(level) for level in levels], 1)
+        levels = []
+        for level in [tower_output.pooler_output, *tower_output.deepstack_features]:
+            if not isinstance(level, Tensor):  # split by image
+                level = torch.cat(level)
+            levels.append(level)
+        return torch.cat(levels, dim=1)
 
     def decoder_inputs(self, embeddings: Tensor, rows: Tensor, features: Tensor) -> dict[str, Any]:
         first, *deeper = features.split(self.text_config.hidden_size, 1)
@@ -94,4 +106,5 @@ class Qwen3VL(QwenVL):
 
     def patch(self, model: Any, patches: Patches, tower_attention: str | None) -> None:
         super().patch(model, patches, tower_attention)
-        patches.set(model.get_decoder(), "_deepstack_process", _add_at)  # its own indexes by the mask, and so waits
+        # The stock method indexes with a boolean mask, which makes the host wait for the GPU.
+        patches.set(model.get_decoder(), "_deepstack_process", _add_at)

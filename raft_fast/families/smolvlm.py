@@ -17,7 +17,8 @@ class SmolVLM(VisionFamily):
 
     @classmethod
     def obstacle(cls, config: Any) -> str | None:
-        if (kind := config.get_text_config().model_type) != "llama":
+        kind = config.get_text_config().model_type
+        if kind != "llama":
             return f"its language model is {kind!r}, not 'llama'"
         return super().obstacle(config)
 

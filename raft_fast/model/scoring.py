@@ -1,18 +1,20 @@
 """What the packed path and shared rows have in common: a stock model that scores the replies of a `PackedBatch`."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from raft_fast.batch.tokenize import Decoding, TokenSequence
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.fast_path import Kernels
-from raft_fast.model.generate import Generated, features_of, generate
+from raft_fast.model.spec import ModelSpec
 from raft_fast.model.vision import ImageFeatures
 from raft_fast.patches import Patches
 from raft_kernels import token_logprobs
+
+# How far a fast path's log-probabilities may lie from the model's own, in nats a token: on average, and at most.
+TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.float16: (0.03, 0.5), torch.bfloat16: (0.15, 2.0)}
 
 
 class FusedHead(nn.Module):
@@ -20,19 +22,22 @@ class FusedHead(nn.Module):
 
     def __init__(self, head: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = head.weight, head.bias
+        self.weight = head.weight
+        self.bias = head.bias
 
     def forward(self, hidden: Tensor, targets: Tensor, **options: Any) -> Tensor:
         return token_logprobs(hidden, self.weight, targets, bias=self.bias, **options)
 
 
 def is_plain_head(head: nn.Module | None) -> bool:
-    """Whether it is one matrix product. The fused loss would pass over an adapter or a hook."""
-    return type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks or head._backward_hooks)
+    """Whether the head is one matrix product. The fused loss would skip an adapter or a hook on it."""
+    if type(head) is not nn.Linear:
+        return False
+    return not (head._forward_hooks or head._forward_pre_hooks or head._backward_hooks)
 
 
 def logprobs_of(logits: Tensor, targets: Tensor) -> Tensor:
-    """[N, V] and [N] -> [N]."""
+    """Returns the log-probabilities [N] of `targets` [N] under `logits` [N, V]."""
     return -nn.functional.cross_entropy(logits.float(), targets, reduction="none")
 
 
@@ -43,17 +48,26 @@ class ScoringModel(nn.Module):
         """`adapted` is a stock model or a `PeftModel`. All changes to it go through `patches`."""
         super().__init__()
         self.adapted: Any = adapted
-        self.family, self.kernels = family, kernels
-        self.images = ImageFeatures(family, image_cache_bytes) if isinstance(family, VisionFamily) else None
+        self.family = family
+        self.kernels = kernels
         self.patches = Patches()
+        self.spec = ModelSpec()
+        self.image_features: ImageFeatures | None = None
+        if isinstance(family, VisionFamily):
+            self.image_features = ImageFeatures(family, image_cache_bytes)
 
     @property
     def stock(self) -> Any:
-        return self.adapted.get_base_model() if isinstance(self.adapted, PeftModel) else self.adapted
+        """The transformers model. An adapter's layers are inside it."""
+        if isinstance(self.adapted, PeftModel):
+            return self.adapted.get_base_model()
+        return self.adapted
 
-    def generate(
-        self, prompts: Sequence[TokenSequence], decoding: Decoding, run_vision_tower: bool, ranks_in_lockstep: bool
-    ) -> list[Generated]:
-        features = features_of(self.stock, self.images, prompts, run_vision_tower)
-        with self.patches.lifted():
-            return generate(self.stock, self.family, prompts, features, decoding, ranks_in_lockstep)
+    @property
+    def images(self) -> ImageFeatures | None:
+        """None for a text model, and for one that must be shown the pixels."""
+        return self.image_features if self.spec.places_features else None
+
+    def follow(self, spec: ModelSpec) -> None:
+        """Makes the forward pass run as `spec` says."""
+        self.spec = spec

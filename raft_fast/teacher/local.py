@@ -2,21 +2,28 @@
 
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
+from raft_fast.engine.engine import free_bytes_beside
+from raft_fast.engine.memory.plan import explaining_out_of_memory
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.families import load_family
 from raft_fast.families.base import Family, VisionFamily
-from raft_fast.model.generate import features_of, generate
+from raft_fast.model.generate import Generator
 from raft_fast.model.load import load_stock_model, resolve_precision
-from raft_fast.model.vision import ImageFeatures, can_place_features
+from raft_fast.model.shared_rows.padded import can_place_features
+from raft_fast.model.spec import ModelSpec
+from raft_fast.model.vision import ImageFeatures
 from raft_fast.teacher.prompts import Completion, LocalSettings, Receive, Reply, Request
 
 _IMAGE_CACHE_BYTES = 2**31
+_REQUESTS_AT_ONCE = 1024  # are tokenised, and sorted by length
+_ADVICE = "a lower --max-tokens or --max-image-tokens; --quantize nf4; a smaller teacher, or one on a server"
 
 
 def teacher_tokens(config: LocalSettings) -> tuple[Family, SequenceEncoder]:
@@ -28,38 +35,53 @@ def teacher_tokens(config: LocalSettings) -> tuple[Family, SequenceEncoder]:
         raise CannotGoOn(f"{error}\nFor a model on a server, pass --base-url") from None
 
 
-class LocalTeacher:
-    def __init__(self, config: LocalSettings) -> None:
-        family, self._encoder = teacher_tokens(config)
-        self._config, self._family = config, family
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        placement: dict[str, Any] = {"device_map": "auto"} if device.type == "cuda" else {}
-        dtype = resolve_precision(config.precision, device)
-        self._model = load_stock_model(family, dtype, config.quantize, **placement).eval()
-        self._images = ImageFeatures(family, _IMAGE_CACHE_BYTES) if isinstance(family, VisionFamily) else None
-        self._has_seen_an_image = False
+def _load_model(config: LocalSettings, family: Family) -> Any:
+    if torch.cuda.is_available():
+        dtype = resolve_precision(config.precision, torch.device("cuda"))
+        return load_stock_model(family, dtype, config.quantize, device_map="auto")
+    return load_stock_model(family, resolve_precision(config.precision, torch.device("cpu")), config.quantize)
 
-    def _features(self, prompts: Sequence[TokenSequence]) -> torch.Tensor | None:
-        """Returns None for a model that must be shown the pixels themselves."""
-        shown = next((prompt for prompt in prompts if prompt.images), None)
-        if shown and self._images and not self._has_seen_an_image:
-            self._has_seen_an_image = True
-            if not can_place_features(self._model, self._images.family, shown):
-                self._images = None
-        return features_of(self._model, self._images, prompts)
+
+class LocalTeacher:
+    def __init__(self, config: LocalSettings, model: Any = None) -> None:
+        """Loads the teacher's `model`, unless it is given."""
+        self._config = config
+        family, self._encoder = teacher_tokens(config)
+        self._model = _load_model(config, family) if model is None else model
+        self._model.eval()
+        self._generator = Generator(self._model, family, partial(free_bytes_beside, self._model))
+        self._images = ImageFeatures(family, _IMAGE_CACHE_BYTES) if isinstance(family, VisionFamily) else None
+        self._spec: ModelSpec | None = None  # probed on the first prompt with an image
 
     def answer(self, requests: Sequence[Request], receive: Receive) -> None:
+        with explaining_out_of_memory(_ADVICE):
+            for start in range(0, len(requests), _REQUESTS_AT_ONCE):
+                self._answer(requests[start : start + _REQUESTS_AT_ONCE], receive)
+
+    def _answer(self, requests: Sequence[Request], receive: Receive) -> None:
         config = self._config
-        decoding = self._encoder.decoding(config.max_tokens, config.temperature, config.top_p)
-        wanted = [(request, request.n_stored + index) for request in requests for index in range(request.count)]
-        size = config.batch_size or 32
-        for start in range(0, len(wanted), size):
-            batch = wanted[start : start + size]
-            # Seeded by what is being asked, so that a resumed run does not draw its first samples again.
-            torch.manual_seed(random.Random(f"{config.seed} {batch[0][0].key} {batch[0][1]}").getrandbits(63))
-            prompts = {request: self._encoder.prompt(request.prompt) for request in {request for request, _ in batch}}
-            asked = [prompts[request] for request, _ in batch]
-            replies = generate(self._model, self._family, asked, self._features(asked), decoding)
-            for (request, _), reply in zip(batch, replies, strict=True):
-                completion = Completion(reply.text, "finished" if reply.is_finished else "cut_off")
-                receive(request, Reply([completion], len(prompts[request].tokens), reply.n_tokens))
+        askers = []
+        prompts = []
+        seeds = []
+        for request in requests:
+            prompt = self._encoder.prompt(request.prompt, is_trace=True)
+            # A prompt's n-th completion has a seed of its own, so a resumed run draws what an unbroken one would.
+            for number in range(request.n_stored, request.n_stored + request.count):
+                askers.append(request)
+                prompts.append(prompt)
+                seeds.append(random.Random(f"{config.seed} {request.key} {number}").getrandbits(64))
+
+        decoding = self._encoder.decoding(config.max_tokens, config.temperature, config.top_p, is_trace=True)
+        images = self._images_for(prompts)
+        for index, reply in self._generator.generate(prompts, decoding, images, config.batch_size, seeds):
+            completion = Completion(reply.text, "finished" if reply.is_finished else "cut_off")
+            receive(askers[index], Reply([completion], len(prompts[index].tokens), reply.n_tokens))
+
+    def _images_for(self, prompts: Sequence[TokenSequence]) -> ImageFeatures | None:
+        """Returns None if there are no images, or if the model must be shown their pixels."""
+        with_image = next((prompt for prompt in prompts if prompt.images), None)
+        if with_image is None or self._images is None:
+            return None
+        if self._spec is None:
+            self._spec = ModelSpec(places_features=can_place_features(self._model, self._images.family, with_image))
+        return self._images if self._spec.places_features else None

@@ -7,7 +7,6 @@ import torch
 import transformers as hf
 
 from raft_fast.batch.balance import micro_batches, prefix_order, size_of
-from raft_fast.batch.padded import TreeRows
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder
@@ -17,9 +16,10 @@ from raft_fast.data.reading import read_examples
 from raft_fast.engine.start import start_on_loaded
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
+from raft_fast.model.attention import gather_rows
 from raft_fast.model.fast_path import layers_of, recompute
 from raft_fast.model.load import adapt, load_stock_model
-from raft_fast.model.shared_rows import RowSharing
+from raft_fast.model.shared_rows.model import RowSharing, TreeRows
 from raft_fast.objectives import Scores, batch_loss
 from raft_fast.patches import Patches
 from reference import tiny, tiny_others
@@ -89,7 +89,7 @@ def rows_seen(module):
 def test_loss_and_every_gradient_match_with_every_fast_path_on(tiny_model, tmp_path, family):
     folders, data = folders_of(tiny_model, family, tmp_path), rows_for(family, tmp_path)
     run = Run(folders, data)
-    assert run.model.fuses_head and run.model.shares_rows
+    assert run.engine.spec.head and run.engine.spec.shares_rows and run.engine.spec.shares_blocks
     assert run.engine.sharing == ("pair" if family == "paligemma" else "all")
     assert bool(run.model.images) == (family in VISION_MODELS and family != "mllama")
     seen = rows_seen(next(layers_of(run.model.stock.get_decoder())[-1].mlp.children()))
@@ -113,30 +113,6 @@ def test_equal_images_are_encoded_once(tiny_model, tmp_path, family, n_encoded):
     patches.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))
     run.step()
     assert sizes == [n_encoded]
-
-
-@pytest.mark.parametrize("family", VISION_MODELS)
-def test_batched_generation_gives_the_stock_replies(tiny_model, tmp_path, family):
-    folders, data = tiny_model(family), rows_for(family, tmp_path)
-    run, plain = Run(folders, data), PlainRaft(*folders, data)
-    with run.model.patches.applied():
-        replies = run.engine.generate(list(map(run.encoder.prompt, run.rows)), run.encoder.decoding(5), 4)
-    assert [(each.text, each.n_tokens) for each in replies] == [plain.generate(r, r["question"], 5) for r in plain.rows]
-
-
-def test_a_model_that_reads_its_padding_generates_one_prompt_at_a_time(tiny_model, tmp_path, caplog):
-    def ignore_the_mask(model):
-        model.model.register_forward_pre_hook(
-            lambda _, given, named: (given, named | {"attention_mask": None}), with_kwargs=True
-        )
-
-    folders, data = tiny_model("granite"), rows_for("granite", tmp_path)
-    logging.getLogger("raft_fast").propagate = True
-    run, plain = Run(folders, data, ignore_the_mask), PlainRaft(*folders, data)
-    with run.model.patches.applied():
-        replies = run.engine.generate(list(map(run.encoder.prompt, run.rows)), run.encoder.decoding(5), 4)
-    assert [each.text for each in replies] == [plain.generate(row, row["question"], 5)[0] for row in plain.rows]
-    assert "falling back to one prompt at a time" in caplog.text
 
 
 def squash_logits(model):
@@ -185,7 +161,7 @@ def test_a_model_that_looks_ahead_shares_nothing(tiny_model, tmp_path):
 @pytest.mark.parametrize(("family", "sharing"), [("paligemma", "pair"), ("gemma3", "all"), ("qwen3_moe", "all")])
 def test_the_check_tells_attention_in_both_directions_from_rounding_in_bf16(tiny_model, tmp_path, family, sharing):
     run = Run(tiny_model(family), rows_for(family, tmp_path), dtype=torch.bfloat16)
-    assert run.engine.sharing == sharing and run.model.fuses_head
+    assert run.engine.sharing == sharing and run.engine.spec.head
 
 
 def test_features_that_reach_deeper_layers_are_left_to_the_model(tiny_model, tmp_path, monkeypatch):
@@ -246,11 +222,20 @@ def test_rows_that_were_read_without_a_gradient_do_not_cut_it_off_for_the_next_m
     hidden = torch.randn(1, 4, 3, requires_grad=True)
     [expected] = torch.autograd.grad(decoder.gate(hidden).sum(), hidden)
     with Patches() as patches:
-        RowSharing(decoder, None, patches).rows = TreeRows((1, 4), torch.arange(4), torch.arange(4))
+        RowSharing(decoder, None, patches).use(TreeRows((1, 4), torch.arange(4), torch.arange(4)), True)
         with torch.no_grad():
             decoder.indexer(hidden)
         decoder.gate(hidden).sum().backward()
     torch.testing.assert_close(hidden.grad, expected)
+
+
+def test_gradients_of_a_shared_row_are_summed_in_float32():
+    """In bf16, 1024 + 1 is 1024. The rows are scalars, since a CPU sums wider ones in float32 of its own accord."""
+    rows, upstream = torch.zeros(3, dtype=torch.long), torch.tensor([1024, 1, -1024], dtype=torch.bfloat16)
+    source = torch.zeros(1, dtype=torch.bfloat16, requires_grad=True)
+    [in_bf16] = torch.autograd.grad(source.index_select(0, rows), source, upstream)
+    [ours] = torch.autograd.grad(gather_rows(source, rows), source, upstream)
+    assert (in_bf16.item(), ours.item()) == (0, 1)
 
 
 def test_a_model_whose_layers_cannot_be_found_is_refused():

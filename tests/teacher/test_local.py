@@ -46,6 +46,17 @@ def test_samples_follow_the_models_distribution_whatever_its_own_settings_say(ti
     assert chi_squared < len(expected) + 4 * (2 * len(expected)) ** 0.5
 
 
+def test_completions_do_not_depend_on_the_batch_size_or_on_a_resume(tiny_model, tmp_path):
+    settings = {"data": tiny.write_rows(tmp_path, tiny.rows([[], []])), "teacher": tiny_model("qwen2")[0]}
+    settings |= {"max_tokens": 6, "precision": "float32"}
+    whole, resumed = tmp_path / "whole.jsonl", tmp_path / "resumed.jsonl"
+    assert run_command("sample", flags(settings | {"output": whole, "k": 5})) == 0
+    for k, batch_size in ((2, 3), (5, 2)):
+        assert run_command("sample", flags(settings | {"output": resumed, "k": k, "batch_size": batch_size})) == 0
+    texts = [sorted(completion["text"] for completion in completions(output)) for output in (whole, resumed)]
+    assert texts[0] == texts[1] and len(set(texts[0])) == 10
+
+
 def test_a_text_model_outside_the_fast_path_can_teach(tmp_path):
     tokenizer = tiny.tokenizer()
     hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=len(tokenizer), n_embd=8, n_layer=1, n_head=1)).save_pretrained(
