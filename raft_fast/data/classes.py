@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from raft_fast.batch.example import Example
-from raft_fast.judge import normalise
 from raft_fast.judge.choices import choice_meant
+from raft_fast.judge.matching import choice_of_label
 
 _MOST_SEEN_ONCE = 0.05  # of the rows. Open answers have many more that stand alone.
 _MOST_NAMED = 10
@@ -13,15 +13,12 @@ _MOST_NAMED = 10
 
 def choice_named(answer: str, choices: Sequence[str]) -> str | None:
     """Returns the choice that an answer names by its text or its letter, or None."""
-    if answer in choices:
-        return answer
-    meant = choice_meant(answer, choices)
-    return next((choice for choice in choices if choice_meant(choice, [choice]) == meant), None) if meant else None
+    return choice_of_label(answer, choices) or choice_meant(answer, choices)
 
 
 def label_of(row: Example) -> str:
     """Returns the row's answer, spelled out if it is a choice's letter."""
-    return (choice_named(row.answer, row.choices) if row.choices else None) or row.answer
+    return choice_of_label(row.answer, row.choices) or row.answer
 
 
 def class_labels(rows: Sequence[Example]) -> list[str] | None:
@@ -36,11 +33,6 @@ def class_labels(rows: Sequence[Example]) -> list[str] | None:
     answers_recur = list(counts.values()).count(1) <= _MOST_SEEN_ONCE * len(rows)
     has_one_question = len({row.question for row in rows}) == 1
     return labels if rows[0].choices or (len(counts) > 1 and (has_one_question or answers_recur)) else None
-
-
-def class_named(answer: str, row: Example, classes: dict[str, str]) -> str | None:
-    """Returns the class that a model's answer to the row names, or None. `classes` is {normalised name: name}."""
-    return choice_named(answer, row.choices) if row.choices else classes.get(normalise(answer))
 
 
 def lost_classes(rows: Sequence[Example], kept: Iterable[Example]) -> list[str]:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from raft_fast.batch.example import Example
-from raft_fast.judge import holds_reasoning, judge
-from raft_fast.judge.finding import find_statement, split_thought
+from raft_fast.judge import judge
+from raft_fast.judge.finding import find_statement, holds_reasoning, split_thought
 
 _LONGEST_LABEL = 4  # words; a longer answer may be a solution
 # The end of an answer's sentence, which the stops in "B. fern", "St. Paul" and "U.S." are not.
@@ -25,10 +25,11 @@ class Generation(NamedTuple):
 
 def stated_answer(text: str) -> tuple[str | None, bool]:
     """Returns the final answer that a reply states, if any, and whether it holds reasoning too."""
-    if statement := find_statement(text):
+    statement = find_statement(text)
+    if statement:
         reasoning = text[: statement.start] + text[statement.end :]
         answer = statement.answer
-        if statement.is_phrase:
+        if not text[statement.start :].startswith(("<", "\\")):
             answer = _SENTENCE_END.sub("", answer).removeprefix("**").removesuffix("**")
     else:
         reasoning, answer = split_thought(text)

@@ -1,6 +1,6 @@
 """The one judge of a model's reply: is its final answer right, wrong or unreadable?
 
-What is in doubt is unreadable, so that a right trace is never trained on as a wrong one.
+What is left over around an answer must be known to be harmless. Else it is unreadable, as is all that is in doubt.
 """
 
 import runpy
@@ -10,109 +10,101 @@ from typing import Literal
 
 from raft_fast.batch.example import Example
 from raft_fast.errors import CannotGoOn, UserError
+from raft_fast.judge import finding
 from raft_fast.judge.choices import confuses_letters
-from raft_fast.judge.finding import find_statement, holds_reasoning, is_bare_answer, split_answer, split_thought
-from raft_fast.judge.matching import is_right
-from raft_fast.judge.prose import last_sentence, read_prose
-from raft_fast.judge.text import explanation_in, mentions, normalise
+from raft_fast.judge.finding import PHRASE, UNMARKED, Statement, find_statement, holds_reasoning, split_thought
+from raft_fast.judge.leftovers import split_explanation
+from raft_fast.judge.matching import choice_of_label, choice_stated, is_name, is_right
+from raft_fast.judge.text import mentions, normalise
 
-__all__ = [
-    "Judgement",
-    "Matcher",
-    "answer_of",
-    "holds_reasoning",
-    "is_right",
-    "judge",
-    "load_matcher",
-    "normalise",
-    "split_answer",
-]
-
-_LEAST_WORDS = 3  # of an explanation
+__all__ = ["Judgement", "Matcher", "answer_of", "is_right", "judge", "load_matcher", "normalise", "split_answer"]
 
 Matcher = Callable[[str, Example], bool | None]  # None: the prediction cannot be read as an answer to this row
+Verdict = Literal["right", "wrong", "unreadable"]
+_VERDICTS: dict[bool | None, Verdict] = {True: "right", False: "wrong", None: "unreadable"}
 
 
 @dataclass(frozen=True)
 class Judgement:
-    verdict: Literal["right", "wrong", "unreadable"]
+    verdict: Verdict
     answer: str | None  # as the reply gives it; None if none was found
     has_reasoning: bool  # whether the reply says more than its answer
 
 
-def _judgement(matches: bool | None, answer: str | None, reasoning: str) -> Judgement:
-    if matches is None:
-        return Judgement("unreadable", answer, holds_reasoning(reasoning))
-    return Judgement("right" if matches else "wrong", answer, holds_reasoning(reasoning))
+def _match(reply: str, example: Example, matcher: Matcher) -> tuple[bool | None, Statement | None]:
+    """All readable answers in the reply must agree. Which choice is read never depends on the label."""
+    read = choice_stated if example.choices else matcher
+    readings = {read(found.answer, example): found for found in reversed(finding.possible_answers(reply))}
+    readings.pop(None, None)
+    if len(readings) != 1:
+        return None, find_statement(reply)
+    [(reading, found)] = readings.items()
+    if isinstance(reading, str):
+        is_in_doubt = confuses_letters(reply, reading, example.choices)
+    else:
+        is_in_doubt = not reading and any(_may_be_elsewhere(label, reply, found) for label in example.accepted_answers)
+    return (None if is_in_doubt else matcher(found.answer, example)), found
+
+
+def _may_be_elsewhere(label: str, reply: str, found: Statement) -> bool:
+    """Whether a reply whose answer is not the label may still give the label, or the rest of it."""
+    if found.rank > PHRASE:
+        return reply.count("\\boxed") > 1 and "," in label and mentions(label, found.answer)
+    if found.rank == PHRASE:
+        return mentions(reply[found.end :], label)
+    text = split_thought(reply)[1]
+    return not finding.is_bare_answer(text, label) and (mentions(text, label) or is_name(label))
+
+
+def _match_by_user(reply: str, example: Example, matcher: Matcher) -> tuple[bool | None, Statement | None]:
+    """A reply that marks no answer is passed whole, and is wrong only if it is as short as an answer."""
+    found = find_statement(reply)
+    text = split_thought(reply)[1]
+    if found or not text:
+        return (matcher(found.answer, example) if found else None), found
+    try:
+        matches = matcher(text, example)
+    except UserError:  # it may expect an answer alone, such as a number
+        matches = None
+    found = Statement(reply.rfind(finding.sentences_of(text)[-1]), len(reply), text, UNMARKED)
+    return (matches if matches or finding.is_bare_answer(text, example.answer) else None), found
 
 
 def judge(reply: str, example: Example, matcher: Matcher = is_right) -> Judgement:
     """Finds the final answer in a whole reply, and compares it with the example's by `matcher`."""
-    judgement = _judge(reply, example, matcher)
-    if matcher is is_right and example.choices and confuses_letters(reply, example.answer, example.choices):
-        judgement = replace(judgement, verdict="unreadable")
-    if judgement.has_reasoning or not judgement.answer:
-        return judgement
-    # "The answer is B, because ...": the reasoning may stand in the answer's own line.
-    explanation = normalise(explanation_in(judgement.answer))
-    is_part_of_a_name = any(explanation in normalise(name) for name in (example.answer, *example.choices))
-    return replace(judgement, has_reasoning=len(explanation.split()) >= _LEAST_WORDS and not is_part_of_a_name)
-
-
-def _judge(reply: str, example: Example, matcher: Matcher) -> Judgement:
+    thought, text = split_thought(reply)
+    labels = [choice_of_label(label, example.choices) or label for label in example.accepted_answers]
     if reply.strip() == example.answer.strip():  # the label may itself read "The answer is X"
-        return _judgement(True, split_answer(reply)[1] or reply.strip(), "")
-    statement = find_statement(reply)
-    if statement is None:
-        return _judge_unmarked(reply, example, matcher)
-    matches, rest = matcher(statement.answer, example), reply[statement.end :]
-    if statement.is_phrase and matcher is is_right and not matches and holds_reasoning(rest):
-        # A phrase such as "the answer is" may be a mere step, when the reply goes on.
-        later, later_matches = read_prose(rest, example, follows_thought=False)
-        if later and matches is None:
-            return _judgement(later_matches, later, reply)
-        if later_matches or (not example.choices and mentions(rest, example.answer)):
-            matches = None
-    if matches is False and matcher is is_right and _may_be_one_part(statement.answer, reply, example.answer):
-        matches = None
-    return _judgement(matches, statement.answer, reply[: statement.start] + rest)
+        return Judgement("right", split_answer(reply)[1] or reply.strip(), has_reasoning=False)
+    if matcher is is_right and text in example.choices and not holds_reasoning(thought):  # as trained, even a letter
+        return Judgement(_VERDICTS[text in labels], text, has_reasoning=False)
+    match = _match if matcher is is_right else _match_by_user
+    matches, found = match(reply, example, matcher)
+    if found is None:
+        return Judgement("unreadable", None, holds_reasoning(reply))
+    # "The answer is B, because ...": the reasoning may stand in the answer's own line.
+    explanation = normalise(split_explanation(found.answer)[1])
+    is_part_of_a_name = any(explanation in normalise(name) for name in (example.answer, *example.choices))
+    is_explained = len(explanation.split()) >= 3 and not is_part_of_a_name
+    has_reasoning = is_explained or holds_reasoning(reply[: found.start] + reply[found.end :])
+    return Judgement(_VERDICTS[matches], found.answer, has_reasoning)
 
 
-def _may_be_one_part(answer: str, reply: str, label: str) -> bool:
-    """Whether the answer is one of the label's several, and an earlier box may hold the others."""
-    part, whole = ("".join(normalise(text).split()) for text in (answer, label))
-    return reply.count("\\boxed") > 1 and f",{part}," in f",{whole},"
-
-
-def _judge_unmarked(reply: str, example: Example, matcher: Matcher) -> Judgement:
-    """Judges a reply with no tag, box or closing phrase: it may be an answer alone, or end in a conclusion."""
-    thought, conclusion = split_thought(reply)
-    conclusion = conclusion.strip()
-    is_bare = bool(conclusion) and is_bare_answer(conclusion, example.answer)
-    if matcher is not is_right:
-        try:
-            matches = matcher(conclusion, example)
-        except UserError:  # it may expect an answer alone, such as a number
-            matches = None
-        reasoning = thought + conclusion.removesuffix(last_sentence(conclusion))
-        return _judgement(matches if matches or is_bare else None, conclusion or None, reasoning)
-    if not conclusion:
-        return _judgement(None, None, thought)
-    if is_bare and (matches := is_right(conclusion, example)) is not None:
-        return _judgement(matches, conclusion, thought)
-    answer, matches = read_prose(conclusion, example, follows_thought=bool(thought))
-    reasoning = thought + (conclusion.replace(answer, "") if answer else conclusion)
-    return _judgement(matches, answer, reasoning)
+def split_answer(reply: str) -> tuple[str, str | None]:
+    """Returns the reply without its final answer, and that answer: None unless marked, or alone after a thought."""
+    found = find_statement(reply)
+    if found:
+        return reply[: found.start] + reply[found.end :], found.answer
+    thought, text = split_thought(reply)
+    return (thought, text) if thought and text and finding.is_bare_answer(text) else (reply, None)
 
 
 def answer_of(reply: str, row: Example) -> str | None:
-    """Returns the choice that a reply states, or None. Without choices: its final answer, or else all of it."""
-    if not row.choices:
-        return split_answer(reply)[1] or reply.strip() or None
+    """Returns the choice for which the reply is right; without choices, its final answer or all after its thought."""
     for choice in row.choices:
-        if judge(reply, replace(row, answer=choice)).verdict == "right":
+        if judge(reply, replace(row, answer=choice, other_answers=())).verdict == "right":
             return choice
-    return None
+    return None if row.choices else split_answer(reply)[1] or split_thought(reply)[1] or None
 
 
 def load_matcher(name: str | None) -> Matcher:
@@ -127,7 +119,7 @@ def load_matcher(name: str | None) -> Matcher:
 
     def matcher(prediction: str, example: Example) -> bool:
         try:
-            return bool(function(prediction, example.answer))
+            return any(function(prediction, label) for label in example.accepted_answers)
         except Exception as error:  # the user's own code
             cause = f"{type(error).__name__}: {error}"
             raise CannotGoOn(f"{example.source}: --matcher {name} failed on {prediction[:80]!r}: {cause}") from None

@@ -1,109 +1,103 @@
-"""Reads which of a row's choices an answer names, by its letter, its text or its value."""
+"""Reads which of a row's choices an answer names, by its letter, its text or its value. It never sees the label."""
 
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
+from raft_fast.judge.leftovers import DOUBT, split_explanation, stands_alone
 from raft_fast.judge.quantities import equal_in_value, is_mathematics
-from raft_fast.judge.text import DOUBT, OPTION_LINE, normalise, plain, whole_words, without_explanation
+from raft_fast.judge.text import differs_in_a_symbol, normalise, plain, whole_words
 
 # A letter alone, in either case: "d", "(D)", "option D".
-_LETTER_ALONE = re.compile(r"(?:(?:option|choice|选项) ?)?[(\[]?([a-z])[)\]]?(?:选项|项)?", re.IGNORECASE)
-# A letter among words. "A" and "I" are words too, and "vitamin C" is no choice, so it needs a sign of being one.
-_LETTER_IN_TEXT = re.compile(
-    r"""  (?<!\w)[(\[]([A-Za-z])[)\]]
-        | (?<![\w(])([A-Z])\)
-        | ^([a-z])[):.]\s
-        | (?:\b(?i:option|choice|answer|letter)s?\ |选项?)["']?([A-Z])(?![A-Za-z])
-        | (?:^|(?<=[,:/&、])\ ?|\b(?:is|be|and|or|then|likely|probably|with|choose|pick|select)\ )["']?([A-Z])
-          (?=$|[.,:;/&、"']|\ [-(&"—]|\ (?:is|and|or|would|seems)\b)
-    """,
-    re.VERBOSE,
-)
+_LETTER_ALONE = re.compile(r"\$?(?:(?:option|choice|选项) ?)?[(\[]?([a-z])[)\]]?(?:选项|项)?\$?", re.IGNORECASE)
+# A letter that opens an answer, up to the words that go with it: "B. moss", "(b) moss", "B - moss", "B (moss)".
+_OPENING_LETTER = re.compile(r"\$?(?i:option |choice )?[(\[]?([A-Za-z])(?:(?P<stop>\.) |[)\]:,][.:]? ?| [-—(] ?)")
+# A letter among words. "A" and "I" before a word are words themselves.
+_LETTER = re.compile(r"(?<![\w'])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b)[a-z])|(?<=\()[a-z](?=\)))(?![\w'])")
 # A letter and the words that it labels, up to a stop or a reason: "B. food court", "(B) food court because".
-_LETTER_AND_TEXT = re.compile(r"(?<!\w)([A-Z])[.):] (?=([^.,;!\n]{1,200}?)(?:[.,;!\n]|$| (?i:because|since)\b))")
-_LETTER_LIST = re.compile(r"[A-Z](?:(?:[ ,;&/、()]|\band\b|和)*+[A-Z])*+")  # "A, C", "A and C", "AC"
-# Words that add nothing to a choice's text: "in a forest" names "forest", and "rain forest" does not.
-_FILLERS = frozenset("a an the to in at on of from by for with it is be that their his her your my".split())  # noqa: SIM905
-_SENTENCE_WORDS = 3  # so many more words make a sentence about the choice, and not another name
+_LABELLED = re.compile(r"(?<!\w)(?<!\w (?=.:))([A-Z])[.):] (?=([^.,;!\n]{1,200}?)(?:[.,;!\n]|$| (?i:because|since)\b))")
+_NAMED = "\ue000"  # stands in a text for a choice that was found there
 
 
-def letters_in(answer: str) -> set[str] | None:
-    """Returns the letters of an answer that is only letters, or that opens with the one letter that it holds."""
-    text = plain(answer).strip("$")
-    if alone := _LETTER_ALONE.fullmatch(text):
-        return {alone[1].upper()}
-    if _LETTER_LIST.fullmatch(text.strip("()[]")):
-        letters = re.findall("[A-Z]", text)
-        is_word = text.isalpha() and letters != sorted(set(letters))
-        return None if is_word else set(letters)
-    marked = _marked_letters(text)
-    return marked if len(marked) == 1 and _LETTER_IN_TEXT.match(text) and " or " not in text else None
+def choice_at(letter: str, choices: Sequence[str]) -> str | None:
+    return dict(zip(ascii_uppercase, choices, strict=False)).get(letter.upper())
 
 
-def _marked_letters(text: str) -> set[str]:
-    return {"".join(groups).upper() for groups in _LETTER_IN_TEXT.findall(text)}
-
-
-def _key(choice: str) -> str:
-    return plain(choice).casefold()
-
-
-def choice_in_words(text: str, choices: Sequence[str]) -> str | None:
-    """Returns the one choice that a phrase or sentence names, unless it also denies or doubts."""
-    text = plain(text)
-    by_letter = dict(zip(ascii_uppercase, choices, strict=False))
-    if opening := re.match(r"([A-Z]) (.+)", text):  # "B food court"
-        text = f"({opening[1]}) {opening[2]}" if _key(by_letter.get(opening[1], "")) == _key(opening[2]) else text
-    lettered = {_key(by_letter[letter]) for letter in _marked_letters(text) if letter in by_letter}
-    rest, spelled = normalise(text), set()
-    for choice in sorted(choices, key=len, reverse=True):  # "toy store" is no mention of "store"
-        rest, count = whole_words(normalise(choice)).subn(" ", rest) if len(normalise(choice)) > 1 else (rest, 0)
-        spelled |= {_key(choice)} if count else set()
-    if DOUBT.search(rest):
-        return None
-    if lettered:
-        is_clear = len(lettered) == 1 and (not spelled or lettered <= spelled)
-        return lettered.pop() if is_clear else None
-    extra = re.findall(r"\w+", rest)
-    is_whole = len(extra) >= _SENTENCE_WORDS or set(extra) <= _FILLERS
-    return spelled.pop() if len(spelled) == 1 and is_whole else None
-
-
-def _choice_alone(answer: str, choices: Sequence[str]) -> str | None:
-    """A choice's own text comes before a reading as a letter, since a choice may itself be "A" or "B cells"."""
-    for form in (_key, normalise):  # choices may differ in what only the first keeps: $5 and £5
-        if matches := {_key(choice) for choice in choices if form(choice) == form(answer)}:
-            return matches.pop() if len(matches) == 1 else None
-    if letter := _LETTER_ALONE.fullmatch(plain(answer).strip("$")):
-        return dict(zip(ascii_uppercase, map(_key, choices), strict=False)).get(letter[1].upper())
+def choice_with_text(text: str, choices: Sequence[str]) -> str | None:
+    """Returns the one choice with this text, by the strictest comparison that finds any."""
+    for form in (str.strip, plain, normalise):
+        found = {choice for choice in choices if form(choice) == form(text)}
+        if len(found) == 1:
+            return None if differs_in_a_symbol(text, *found) else found.pop()
     return None
 
 
-def _choice_of_equal_value(answer: str, choices: Sequence[str]) -> str | None:
-    matches = {_key(choice) for choice in choices if is_mathematics(choice) and equal_in_value(answer, choice)}
-    return matches.pop() if len(matches) == 1 else None
+def _choice_alone(text: str, choices: Sequence[str]) -> str | None:
+    """A capital letter means its position, even where a choice's text is that letter."""
+    letter = _LETTER_ALONE.fullmatch(plain(text))
+    if letter is None or (letter[1].islower() and plain(text) in map(plain, choices)):
+        return choice_with_text(text, choices)
+    return choice_at(letter[1], choices) or choice_with_text(text, choices)
 
 
-def choice_meant(answer: str, choices: Sequence[str]) -> str | None:
-    """Returns the choice's text in lower case, so that a choice that stands twice is one. None for none or several."""
-    short = without_explanation(answer)
-    if choice := _choice_alone(answer, choices) or _choice_alone(short, choices):
+def _choices_in(text: str, choices: Sequence[str]) -> tuple[set[str | None], str]:
+    """Returns the choices that a text names, with None for a doubtful one, and the text with a mark for each."""
+    named: set[str | None] = set()
+    for choice in sorted(choices, key=len, reverse=True):  # "toy store" is no mention of "store"
+        if plain(choice) and not _LETTER_ALONE.fullmatch(plain(choice)):
+            pattern = whole_words(re.sub(r"(?i)^(?:an?|the) ", "", plain(choice)))
+            named.update(choice_with_text(found, choices) for found in pattern.findall(text))
+            text = pattern.sub(_NAMED, text)
+    named.update(choice_at(letter, choices) for letter in _LETTER.findall(text))
+    return named, _LETTER.sub(_NAMED, text)
+
+
+def choice_in_claim(claim: str, choices: Sequence[str], question: str) -> str | None:
+    """Reads a sentence that names one choice among harmless words, or a value that equals one choice."""
+    named, marked = _choices_in(claim, choices)
+    before, _, after = re.sub(rf"{_NAMED}[-.,:()\[\] ]*{_NAMED}", _NAMED, marked).partition(_NAMED)
+    if len(named) == 1 and stands_alone(before, after, question):
+        return named.pop()
+    equal = {choice for choice in choices if is_mathematics(choice) and equal_in_value(claim, choice, question)}
+    return equal.pop() if len(equal) == 1 else None
+
+
+def _agrees_with_letter(words: str, own: str, choices: Sequence[str], is_new_sentence: bool) -> bool:
+    """Whether the words after a letter only spell out or explain its choice, `own`."""
+    claim = split_explanation(words)[0]
+    spelled = choice_with_text(words, choices) or choice_with_text(claim, choices)
+    if spelled:
+        return spelled == own
+    if plain(words).startswith(plain(own)):
+        claim = split_explanation(_NAMED + plain(words).removeprefix(plain(own)))[0]
+    elif is_new_sentence and not re.match(r"(?i)\W*(?:or|and)\b", words):
+        return choice_in_claim(claim, choices, "") in (own, None)
+    named, rest = _choices_in(claim, choices)
+    if re.match(r"\W*(?:is|was|can|does|has|fails)\b", rest):  # the letter is a sentence's subject
+        return stands_alone("", rest.lstrip(_NAMED), "")
+    return named <= {own, None} and not DOUBT.search(rest)
+
+
+def choice_meant(answer: str, choices: Sequence[str], question: str = "") -> str | None:
+    """Returns the one choice that an answer names, or None."""
+    choice = _choice_alone(answer, choices)
+    if choice or re.search(r"\n[-* ]*\(?[B-Z][.):] ", answer.strip().partition("\n\n")[0]):  # a list of options
         return choice
-    if len(OPTION_LINE.findall(answer)) > 1 and short == plain(answer):
-        return None
-    if is_mathematics(short) and not _marked_letters(short):
-        return _choice_of_equal_value(short, choices)
-    if lettered := re.match(r"\(?([A-Za-z])[).:,] ?(.+)", short):
-        by_letter, by_text = (_choice_alone(part, choices) for part in lettered.groups())
-        if by_letter and by_text:
-            return by_letter if by_letter == by_text else None
-    return choice_in_words(short, choices)
+    claim = split_explanation(answer)[0]
+    first_line = plain(answer.strip().partition("\n")[0])
+    letter = _OPENING_LETTER.match(first_line)
+    own = letter and choice_at(letter[1], choices)
+    choice = _choice_alone(claim, choices)
+    if letter and own and (not choice or (letter["stop"] and choice == own)):
+        return own if _agrees_with_letter(first_line[letter.end() :], own, choices, bool(letter["stop"])) else None
+    return choice or choice_in_claim(claim, choices, question)
 
 
-def confuses_letters(reply: str, label: str, choices: Sequence[str]) -> bool:
-    """Whether the reply puts another letter on the right choice's text, or the right letter on another's."""
-    texts, right = set(map(_key, choices)), choice_meant(label, choices)
-    by_letter = dict(zip(ascii_uppercase, map(_key, choices), strict=False))
-    pairs = ((by_letter.get(letter), _key(words)) for letter, words in _LETTER_AND_TEXT.findall(reply))
-    return any(own and said in texts and not own.startswith(said) and right in (own, said) for own, said in pairs)
+def confuses_letters(reply: str, stated: str, choices: Sequence[str]) -> bool:
+    """Whether the reply anywhere puts another letter on the stated choice's text, or its letter on another's."""
+    for letter, words in set(_LABELLED.findall(reply)):
+        own = choice_at(letter, choices)
+        said = choice_with_text(words, choices)
+        if own and said and not own.startswith(said) and stated in (own, said):
+            return True
+    return False

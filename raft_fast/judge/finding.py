@@ -1,177 +1,229 @@
-"""Finds where a reply states its final answer: in a tag, in a box, or after a phrase such as "the answer is"."""
+"""Finds where a reply states its final answer: in a tag, in a box, after "the answer is", or in its conclusion."""
 
 import re
 from itertools import pairwise
 from typing import NamedTuple
+
+from raft_fast.judge.leftovers import THEREFORE, has_verb, split_explanation
+
+# How surely a mark means the final answer. A phrase may be a mere step of the reasoning.
+UNMARKED, PHRASE, BOX, TAG = range(4)
 
 
 class Statement(NamedTuple):
     start: int  # with `end`, the answer and its marks in the reply
     end: int
     answer: str
-    is_phrase: bool = False  # a phrase may be part of the reasoning; a tag or a box is meant for the answer
+    rank: int
 
 
-# How the families of thinking models close a thought.
-_THOUGHT_END = re.compile(
-    r"</(?:\w+:)?(?:think|thinking|thought|reasoning)>|◁/think▷|\[/THINK\]|<\|end_of_thought\|>"
-    r"|<\|channel\|>final<\|message\|>",
-    re.IGNORECASE,
-)
+# How the families of thinking models open and close a thought.
+_THOUGHT = r"(?:\w+:)?(?:think|thinking|thought|reasoning)"
+_THOUGHT_START = re.compile(rf"<{_THOUGHT}>|◁think▷|\[THINK\]|<\|begin_of_thought\|>|<\|channel\|>analysis", re.I)
+_THOUGHT_END = re.compile(rf"</{_THOUGHT}>|◁/think▷|\[/THINK\]|<\|end_of_thought\|>|<\|channel\|>final(?=<)", re.I)
 # The marks around a thought or an answer, and special tokens such as <|im_end|>.
-_MARKUP = re.compile(r"</?(?:think|thinking|thought|reasoning|answer)>|<\|\w+\|>|◁/?think▷|\[/?THINK\]", re.IGNORECASE)
+_MARKUP = re.compile(rf"</?(?:{_THOUGHT}|answer)>|<\|\w+\|>|◁/?think▷|\[/?THINK\]", re.IGNORECASE)
 # A tag that opens or closes an answer. The group `closes` is set for the latter.
 _TAG = re.compile(r"<(?:(?:final_)?answer|\|begin_of_box\||(?P<closes>/(?:final_)?answer|\|end_of_box\|))>", re.I)
-_PLACEHOLDERS = "", "and", "...", "answer", "your answer"  # a tag or box with these only quotes the prompt
+_PLACEHOLDERS = "", "and", "...", "?", "answer", "your answer"  # these only quote the prompt
 # The opening of a LaTeX box, an escaped character, or a brace.
 _BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\.|[{}]")
 # What stands between the boxes of one answer in several parts: "$ and $x = ".
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|and|or|[a-z](?:_\d)? ?=){0,20}")
 
-_ENGLISH_LEAD_IN = r"""
-    \b(?:the\ )?
+_LEAD_IN = re.compile(
+    r"""\b(?:the\ )?
     (?: (?:(?:final|correct|right|best)\ )?answers?(?:\ (?:choice|option))?
       | (?:final|correct|right|best|only|most\ \w+)\ (?:option|choice)s?
       | final\ result )
     (?: (?:\ (?:to|for|that|here|from|among|in)\b (?:"[^"\n]{0,200}"|[^.":\n]){0,80}?)?  # "to this question"
-        \ (?:is|are|(?:would|should|must|will)\ be|(?:seems|appears|has)\ to\ be)\b \**:?
-      | [*"]*\ ?[:\uff1a] )
-"""
-_OTHER_LEAD_INS = r"""
-      【答案】 | (?:最终|正确)?(?:答案|正确选项)\**(?:应该?|就)?(?:[是为為选選][:\uff1a]?|[:\uff1a])
-    | [故应]选[:\uff1a]?
-    | (?:答え?|正解|解答)[:\uff1a] | (?:答え|正解)は、? | (?:정답|(?<!\w)답)(?:은|\ ?:)
+        \ (?:is|are|(?:would|should|must|will)\ be|(?:seems|appears|has)\ to\ be)\b (?:\*\*:?|:)?
+      | [*"}]{0,3}\ ?[:\uff1a] )
+    | 【答案】 | (?:最终|正确)?(?:答案|正确选项)\**(?:应该?|就)?(?:[是为為选選][:\uff1a]?|[:\uff1a])
+    | [故应]选[:\uff1a]? | (?:答え?|正解|解答)[:\uff1a] | (?:答え|正解)は、? | (?:정답|(?<!\w)답)(?:은|\ ?:)
     | \b(?:respuesta|réponse|antwort|resposta|risposta|antwoord|ответ|відповідь|odpowiedź|cevap|jawaban(?:nya)?
           |đáp\ án|jibu|الإجابة|الجواب|उत्तर)
       (?:\ (?:finale?|correc?ta|correcte|corretta|đúng|الصحيحة|النهائية))?
       (?:\ (?:es|est|ist|lautet|é|è|is|to|adalah|là|ni|هي|هو|है)(?!\w)\ ?:? | \**\ ?: | \ —)
     | คำตอบคือ
-"""
-_LINE_LEAD_INS = r"""
-      ^[#*\ ]{0,9}(?:final\ )?answer[*\ ]{0,9}$              # a heading, with the answer below it
-    | ^\#{4}(?=\ ?[-$]*\d[\d,./]*\ *$ | [^#\n].*\s*\Z)      # GSM8K's mark, told from a heading by what follows
-    | (?<=\n)A:(?=.*\s*\Z) | (?:\A|(?<=[.!]\ ))A:(?=\ ?[-$]*\d[\d,./]*\s*\Z)  # "A: 18" to end with
-"""
-_LEAD_IN = re.compile(f"{_ENGLISH_LEAD_IN}|{_OTHER_LEAD_INS}|{_LINE_LEAD_INS}", re.I | re.VERBOSE | re.MULTILINE)
-# Words just before a lead-in that make it no statement: "I wonder what the answer is", "another possible answer is".
-_NOT_A_CLAIM = re.compile(r"\b(?:what|whether|if|unless|suppose|another|other|possible|wrong|incorrect) $", re.I)
+    | ^[#*\ ]{0,9}(?:final\ )?answer[*\ ]{0,9}$              # a heading, with the answer below it
+    | ^\#{4}(?=\ ?[-$]*+\d[\d,./]*+\ *+$ | [^#\n].*+\Z)     # GSM8K's mark, told from a heading by what follows
+    | (?<=\n)A:(?=.*+(?:\Z|\n++Q:)) | (?:\A|(?<=[.!]\ ))A:(?=\ ?[-$]*+\d[\d,./]*+\Z)  # "A: 18" to end with
+    """,
+    re.IGNORECASE | re.VERBOSE | re.MULTILINE,
+)
 # What follows a lead-in: displayed mathematics, or else a line with any lettered options right below it.
 _AFTER_LEAD_IN = re.compile(
-    r"[\s:]*(?:\*+(?=\s)[\s:]*)?(?:as follows:\s*)?"
+    r"(?:[\s:]|\*\*(?=\s)|\}(?=\s*\n|[\s:]*[\w\\$-])|\\\](?=\s*\n)|```\w*\n|as follows)*+"
     r"(?P<answer>\\\[[\s\S]{0,500}?\\\]|\$\$[\s\S]{0,500}?\$\$|.*(?:\n[-* ]*\(?[B-Z][.):] .*)*)"
 )
-# An answer in a JSON object: the first string or number.
-_JSON_VALUE = re.compile(r'"((?:[^"\\]|\\.)*)"|([^,}]+)')
+# Words just before a mark that make it no statement: "I wonder what the answer is", "another possible answer is".
+_NOT_A_CLAIM = re.compile(
+    r"(?i)(?:\b(?:what|whether|if|unless|suppose|another|other|possible|wrong|incorrect|not|than|doubt)"
+    r"|(?:n't|not) (?:think|believe|sure))(?: that)? (?:\$|\\\()?$"
+)
 # A change of mind, at the start of a sentence or in so many words.
 _SECOND_THOUGHTS = re.compile(
-    r"(?:^|[.!?\n])[ *]*(?:(?:but |oh,? )?wait\b|no[,:]|hm+\b|actually\b|but then\b|oops|correction\b|on second)"
+    r"(?:[.!?\n}>][ *]*+)(?:(?:but |oh,? )?wait\b|no[,:]|hm+\b|actually\b|but then\b|oops|correction\b|on second)"
     r"|\b(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not right|a mistake)|\bI made an? (?:mistake|error)"
     r"|\blet(?: me|'s) (?:redo|recalculate|recount|reconsider|try again)|不对|等等\uff0c",
     re.IGNORECASE,
 )
-# A sentence ends, and another begins.
-_SENTENCE_BREAK = re.compile(r"(?:[^\W\d]{3}|[\d}$])[.!?] +\w|[。\n]\s*\w")
-_MOST_EXTRA_WORDS = 3  # beyond the label's, in an answer that stands alone
+# A model that does not stop goes on to a question of its own.
+_NEW_QUESTION = re.compile(
+    r"(?:^[#*\[ ]{0,6}|(?<=\. ))(?:Q|(?:Next |New )?[Qq]uestion|Problem|Exercise|Human|[Uu]ser)(?: ?\d+)?\**(?:[:\]]|$)"
+    r"|<\|(?:im_start|endoftext|start_header_id)\|>",
+    re.MULTILINE,
+)
+# The space between two sentences. "B. school" and "3. step" go on after their full stop.
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])(?<!^[A-Z\d]\.)(?<!\*[A-Z]\.)[\"')*]*+ ++(?=[A-Z(*\"])|\n|(?<=。)", re.M)
+_PICKS = re.compile(r"(?i)(?!.*\b(?:you|hope|luck)\b).*\b(?:correct|answer|best|only|most|choose|pick|go with)\b")
+_LETTER_OR_NUMBER = re.compile(r"[*($]*+(?:[A-Z](?:[.):] .*)?|-?\d[\d,./]*+%?)[*).$]*")
+_LIST_ITEM = re.compile(r"\n[-* ]{0,9}\(?[A-Z\d][.):] ")
+# What shows that the reasoning goes on after a conclusion, or turns against it.
+_GOES_ON = re.compile(r"\d|\([A-Z]\)|^\W*+(?i:but|however|yet|or|next|now|then|let's|maybe|perhaps|I(?:'m| am) not)\b")
 
 
 def split_thought(reply: str) -> tuple[str, str]:
-    """Returns the thought with its closing mark, and what follows it. Without such a mark the thought is empty."""
+    """Returns the thought with its closing mark, and what follows it. A thought that never closes is all thought."""
     end = max((mark.end() for mark in _THOUGHT_END.finditer(reply)), default=0)
-    return reply[:end], _MARKUP.sub("", reply[end:])
+    if _THOUGHT_START.search(reply, end):
+        return reply, ""
+    return reply[:end], _MARKUP.sub("", reply[end:]).strip()
 
 
 def holds_reasoning(reasoning: str) -> bool:
-    return any(character.isalnum() for character in _MARKUP.sub("", reasoning))
+    return bool(re.search(r"[^\W_]", _LEAD_IN.sub("", _MARKUP.sub("", reasoning), count=1)))
 
 
-def is_bare_answer(text: str, label: str) -> bool:
-    """Whether the text is no more than an answer might be: one short phrase, or one formula."""
-    n_words = len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", text))
-    return n_words <= len(label.split()) + _MOST_EXTRA_WORDS and not _SENTENCE_BREAK.search(text)
-
-
-def _last_tag(text: str) -> Statement | None:
-    for opening, closing in reversed(list(pairwise(_TAG.finditer(text)))):
+def _tags(text: str) -> list[Statement]:
+    tags = []
+    for opening, closing in pairwise(_TAG.finditer(text)):
         content = text[opening.end() : closing.start()].strip()
         if not opening["closes"] and closing["closes"] and content.lower() not in _PLACEHOLDERS:
-            inner = _last_box(content) or _last_phrase(content)
-            return Statement(opening.start(), closing.end(), inner.answer if inner else content)
-    return None
+            inner = _boxes(content) or _phrases(content)
+            tags.append(Statement(opening.start(), closing.end(), inner[-1].answer if inner else content, TAG))
+    return tags
 
 
-def _last_box(text: str) -> Statement | None:
+def _boxes(text: str) -> list[Statement]:
     """Boxes that follow one another, as in "x = \\boxed{1} and \\boxed{2}", are one answer."""
-    opened, boxes = [], []
+    opened = []
+    boxes: list[Statement] = []
     for brace in _BRACE.finditer(text):
         if brace["box"] or brace[0] == "{":
             opened.append(brace)
-        elif brace[0] == "}" and opened and (opening := opened.pop())["box"]:
-            boxes.append((opening.start(), opening.end(), brace.end()))
-    found = None
-    for start, inside, end in reversed(boxes):
-        if found and not (end <= found.start and _BETWEEN_BOXES.fullmatch(text, end, found.start)):
-            break
-        content = text[inside : end - 1].strip()
-        if content.lower() in _PLACEHOLDERS:
+        if brace[0] != "}" or not opened:
             continue
-        if found and content != found.answer:
-            content += (" or " if "or" in text[end : found.start] else ", ") + found.answer
-        found = Statement(start, found.end if found else end, content)
-    return found
+        opening = opened.pop()
+        start = opening.start()
+        content = text[opening.end() : brace.start()].strip() if opening["box"] and len(opened) < 9 else ""
+        if content.lower() in _PLACEHOLDERS or (boxes and boxes[-1].start > start):  # of nested boxes, the inner counts
+            continue
+        content = next((inner.answer for inner in _phrases(content)), content)
+        if boxes and len(boxes[-1].answer) < 400 and _BETWEEN_BOXES.fullmatch(text, boxes[-1].end, start):
+            earlier = boxes.pop()
+            if content != earlier.answer:
+                content = earlier.answer + (" or " if "or" in text[earlier.end : start] else ", ") + content
+            start = earlier.start
+        boxes.append(Statement(start, brace.end(), content, BOX))
+    return boxes
 
 
-def _last_phrase(text: str) -> Statement | None:
-    for lead_in in reversed(list(_LEAD_IN.finditer(text))):
-        after = _AFTER_LEAD_IN.match(text, lead_in.end())
-        if not after or _NOT_A_CLAIM.search(text, max(lead_in.start() - 12, 0), lead_in.start()):
-            continue
+def _phrases(text: str) -> list[Statement]:
+    """A phrase's answer runs to the end of its line, or to the next phrase."""
+    phrases = []
+    for lead_in, following in pairwise([*_LEAD_IN.finditer(text), None]):
+        after = _AFTER_LEAD_IN.match(text, lead_in.end(), following.start() if following else len(text))
+        assert after  # it may be empty
         answer = _MARKUP.sub("", after["answer"]).strip()
-        if lead_in[0].endswith('":') and (value := _JSON_VALUE.match(answer)):
-            answer = value[1] or value[2] or ""
-        if any(character.isalnum() for character in answer) or "\\" in answer:
-            return Statement(lead_in.start(), after.end(), answer, is_phrase=True)
-    return None
+        if lead_in[0].endswith('":'):  # JSON: the first string or number
+            answer = re.sub(r'^"((?:[^"\\]|\\.)*)".*|[,}].*', r"\1", answer)
+        if re.search(r"\w", answer):  # without the brace that ends "\text{Answer: B}"
+            answer = "".join(answer.rsplit("}", max(answer.count("}") - answer.count("{"), 0)))
+        if answer.strip("$\\`") not in _PLACEHOLDERS:
+            is_final = not following and re.match(r"(?i)(?:the |[#* ]*)final|####", lead_in[0])  # as sure as a box
+            phrases.append(Statement(lead_in.start(), after.end(), answer, BOX if is_final else PHRASE))
+    return phrases
 
 
-def _last_statement(text: str) -> Statement | None:
-    """A tag outranks a box, and a box a phrase, unless the phrase comes later and says that it is final."""
-    if tag := _last_tag(text):
-        return tag
-    box, phrase = _last_box(text), _last_phrase(text)
-    if box and phrase:
-        is_final = phrase.start >= box.end and re.match(r"(?i)(?:the |[#* ]*)final|####", text[phrase.start :])
-        if not is_final:
-            return box._replace(start=phrase.start) if phrase.start < box.start < phrase.end else box
-    return phrase or box
-
-
-def _standing_statement(text: str) -> Statement | None:
-    """The last statement; or, if second thoughts follow it, the one after those."""
-    if not (statement := _last_statement(text)):
+def _final_statement(text: str) -> Statement | None:
+    """Returns the last statement of the highest rank; or, if second thoughts follow it, the one after those."""
+    text = text.rstrip()
+    marks = sorted(_tags(text) + _boxes(text) + _phrases(text), key=lambda found: (found.rank, found.start))
+    statements = [found for found in marks if not _NOT_A_CLAIM.search(text, max(found.start - 24, 0), found.start)]
+    if not statements:
         return None
-    # A phrase runs to the end of its line, which may hold the second thoughts already.
-    since = text.find(statement.answer[:1], statement.start) + 1 if statement.is_phrase else statement.end
-    doubts = list(_SECOND_THOUGHTS.finditer(text[since:]))
-    if not doubts:
-        return statement
-    offset = since + doubts[-1].start()
-    later = _last_statement(text[offset:])
-    return later and later._replace(start=later.start + offset, end=later.end + offset)
+    final = statements[-1]
+    since = text.find(final.answer[:1], final.start) + 1  # a phrase's own line may hold the second thoughts
+    doubt = max((found.start() for found in _SECOND_THOUGHTS.finditer(text, since)), default=0)
+    for earlier in statements[-2:-1]:  # the two may answer different questions
+        if "?" in text[earlier.end : final.start] and earlier.rank == final.rank and earlier.answer != final.answer:
+            return final if not doubt and _SECOND_THOUGHTS.search(text, earlier.start, final.start) else None
+    return next((found for found in reversed(statements) if found.start >= doubt), None)
 
 
 def find_statement(reply: str) -> Statement | None:
-    """Returns the final answer's statement. One inside the thought counts only if nothing follows the thought."""
+    """Returns the final answer's statement. One inside a closed thought counts only if nothing follows the thought."""
     thought, conclusion = split_thought(reply)
-    offset = len(thought) if holds_reasoning(conclusion) else 0
-    found = _standing_statement(reply[offset:])
+    if _THOUGHT_START.search(_THOUGHT_END.split(thought)[-1]):
+        return None
+    own = _NEW_QUESTION.split(reply)[0]
+    if _THOUGHT_START.search(reply, len(own)) and find_statement(own):  # the new question has a thought of its own
+        return find_statement(own)
+    offset = len(thought) if conclusion else 0
+    found = _final_statement(_NEW_QUESTION.split(reply[offset:])[0]) or _final_statement(reply[offset:])
     return found and found._replace(start=found.start + offset, end=found.end + offset)
 
 
-def split_answer(reply: str) -> tuple[str, str | None]:
-    """Returns the reply without its final answer, and that answer: None unless marked, or alone after a thought."""
-    if statement := find_statement(reply):
-        return reply[: statement.start] + reply[statement.end :], statement.answer
-    thought, conclusion = split_thought(reply)
-    if thought and holds_reasoning(conclusion) and is_bare_answer(conclusion.strip(), ""):
-        return thought, conclusion.strip()
-    return reply, None
+def sentences_of(text: str) -> list[str]:
+    return [sentence.strip() for sentence in _BETWEEN_SENTENCES.split(text) if sentence.strip()]
+
+
+def is_bare_answer(text: str, label: str = "") -> bool:
+    """Whether the text is no more than an answer might be: one short phrase, or one formula."""
+    n_words = len(re.findall(r"(?<![\\\w])[^\W\d]{2,}", text))
+    return n_words <= len(label.split()) + 3 and not re.search(r"(?:[^\W\d]{3}|[\d}$])[.!?] +\w|[。\n] *+\w", text)
+
+
+def _conclusion(text: str, follows_thought: bool) -> str | None:
+    """Returns the sentence that concludes. Up to four sentences of explanation or courtesy may follow it."""
+    sentences = sentences_of(text[-2000:])  # the end is enough
+    for n_later, sentence in enumerate(reversed(sentences[-5:])):
+        is_listed = " " in sentence and len(_LIST_ITEM.findall(f"\n{text}")) > 1
+        if _SECOND_THOUGHTS.match(f". {sentence}") or _LEAD_IN.search(sentence):  # a mark that did not stand
+            return None
+        if THEREFORE.match(sentence) or (_LETTER_OR_NUMBER.fullmatch(sentence) and not is_listed and not n_later):
+            return sentence
+        if _PICKS.match(sentence):
+            return sentence.rpartition(", but ")[2]
+        if _GOES_ON.search(sentence):
+            return sentence if follows_thought and not n_later else None
+    return None
+
+
+def _opens_with_answer(text: str) -> bool:
+    """Whether the text may be an answer with its explanation, and is no first step of a longer reasoning."""
+    later = sentences_of(text)[1:]
+    if _LIST_ITEM.search(text) or _SECOND_THOUGHTS.search(text) or any(map(THEREFORE.match, later)):
+        return False
+    is_a_step = has_verb(split_explanation(text)[0]) and not re.match(r"(?:It|This|That)(?: is|'s)[^\d.]*\.", text)
+    return not (later and is_a_step)
+
+
+def possible_answers(reply: str) -> list[Statement]:
+    """Returns the places where a reply may state its answer. A mere phrase may be a step towards a conclusion."""
+    statement = find_statement(reply)
+    if statement and statement.rank > PHRASE:
+        return [statement]
+    found = [statement] if statement else []
+    thought, text = split_thought(reply)
+    if statement:
+        answers = [_conclusion(_NEW_QUESTION.split(reply[statement.end :])[0], follows_thought=False)]
+    else:
+        text = _NEW_QUESTION.split(text)[0].strip() or text
+        answers = [_conclusion(text, follows_thought=bool(thought)), text if _opens_with_answer(text) else None]
+    for answer in filter(None, answers):
+        start = max(reply.rfind(answer), len(thought))
+        found.append(Statement(start, start + len(answer), answer, UNMARKED))
+    return found

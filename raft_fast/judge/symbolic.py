@@ -6,49 +6,64 @@ interrupt that, and works on the main thread alone. Here the kernel ends the pro
 This file is also that process's script, so it imports nothing of ours.
 """
 
-import atexit
 import functools
-import importlib.util
 import json
 import logging
 import os
+import re
 import resource
 import signal
 import subprocess
 import sys
 import threading
 from contextlib import suppress
-
-logger = logging.getLogger(__name__)
+from typing import Any
 
 CPU_SECONDS = 5.0  # for one comparison. It is processor time, so a busy machine gives the same verdicts.
 _MOST_BYTES = 2 * 2**30
+# A command that is no capital Greek letter, or else a capital symbol.
+_CAPITAL = re.compile(r"\\mathbb ?\{?\w|\\(?!Omega|Delta|Phi|Theta)[A-Za-z]+|(\\[A-Za-z]+|(?<!\d(?=E[-+]?\d))[A-Z])")
 
 _lock = threading.Lock()
 
 
-def _compare(answer: str, label: str, decimal_places: int) -> bool | None:
+def _with_hats(formula: str) -> str:
+    """Puts a hat on each capital symbol, since math-verify takes R for r."""
+    return _CAPITAL.sub(lambda found: rf"\hat{{{found[1].lower()}}}" if found[1] else found[0], formula)
+
+
+def _values(formula: Any) -> list[Any]:
+    """Returns the value of each expression in a formula, a tuple or a matrix, with its symbols set to fixed numbers."""
+    if formula.is_Matrix or not hasattr(formula, "as_coeff_Mul"):
+        return [value for part in (formula if hasattr(formula, "rows") else formula.args) for value in _values(part)]
+    point = {symbol: 1 + sum(map(ord, str(symbol))) / 997 for symbol in formula.free_symbols}
+    value = formula.doit().subs(point).evalf()
+    return [value] if value.is_number and value.is_finite else []
+
+
+def _compare(answer: str, label: str, rounding: float) -> bool | None:
     from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
     # LaTeX alone, which a grammar reads. math-verify's reader of plain expressions hands text to Python's `eval`.
     tidying = LatexNormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
     latex = [LatexExtractionConfig(normalization_config=tidying)]
-    parsed = [parse(f"$${text}$$", latex, "no_fallback", "first_match", parsing_timeout=0) for text in (answer, label)]
+    texts = _with_hats(answer), _with_hats(label)
+    parsed = [parse(f"$${text}$$", latex, "no_fallback", "first_match", parsing_timeout=0) for text in texts]
     if not all(parsed):
         return None
     [given], [wanted] = parsed
     options = {"timeout_seconds": 0, "raise_on_error": True, "allow_set_relation_comp": True}
-    is_equal = verify(wanted, given, **options)
-    if all(getattr(each, "is_number", False) and each.is_finite for each in (given, wanted)):
-        first, second = (complex(each.doit().evalf()) for each in (given, wanted))
-        error = abs(first - second)
-        if error > 1e-5 * abs(second) + 1e-30:  # math-verify rounds to 6 places, which makes all small numbers equal
-            is_equal = False
-        elif not decimal_places and not is_equal and error <= 1e-12 * abs(second):
-            return None
-        if not is_equal and decimal_places and error < 10**-decimal_places:
-            return None
-    return is_equal or (None if verify(given, wanted, **options) and not decimal_places else False)
+    # math-verify's margin makes all small numbers equal, so their values are also compared relatively.
+    values = _values(given) + _values(wanted)
+    if len(values) == 2 and all(getattr(each, "is_number", False) for each in (given, wanted)):
+        error = abs(values[0] - values[1])
+        if error > abs(values[1]) * (1e-5 if error < rounding else 1e-12):
+            return None if error < rounding else False
+        return bool(rounding) or verify(wanted, given, **options) or None
+    if not verify(wanted, given, **options):
+        return None if verify(given, wanted, **options) else False
+    small = [value for value in values if 0 < abs(value) < 1e-3]
+    return all(sum(bool(abs(value / other - 1) < 1e-9) for other in small) > 1 for value in small) or None
 
 
 def _serve() -> None:
@@ -61,44 +76,30 @@ def _serve() -> None:
     for line in sys.stdin:
         *arguments, seconds = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # no handler: the signal ends the process
-        try:
+        verdict = None
+        with suppress(Exception):  # SymPy raises errors of every kind on formulas that make no sense
             verdict = _compare(*arguments)
-        except Exception:  # SymPy raises errors of every kind on formulas that make no sense
-            verdict = None
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), flush=True)
-
-
-def _end(worker: subprocess.Popen[str]) -> None:
-    worker.kill()
-    with suppress(OSError):
-        worker.communicate()
 
 
 @functools.cache
 def _worker(owner: int) -> subprocess.Popen[str] | None:
     """Returns the worker of the process `owner`, so that a fork starts its own. None if it cannot start."""
-    if importlib.util.find_spec("math_verify"):
-        pipe = subprocess.PIPE
-        worker = subprocess.Popen(
-            [sys.executable, "-P", __file__],
-            stdin=pipe,
-            stdout=pipe,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for us; the worker ends with its input
-        )
-        atexit.register(lambda: _end(worker) if os.getpid() == owner else None)
-        if worker.stdout and worker.stdout.readline():
-            return worker
-    logger.warning("warning: math-verify cannot be imported, so formulas that differ in form are unreadable")
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    # In a session of its own, since Ctrl-C is for us. The worker ends when its input does.
+    command = [sys.executable, "-P", __file__]
+    worker = subprocess.Popen(command, text=True, env=environment, start_new_session=True, **pipes)
+    if worker.stdout and worker.stdout.readline():
+        return worker
+    logging.getLogger(__name__).warning("warning: math-verify cannot be imported, so most formulas are unreadable")
     return None
 
 
 @functools.lru_cache(maxsize=2**16)
-def equal_expressions(answer: str, label: str, decimal_places: int = 0) -> bool | None:
-    """Returns None if one cannot be parsed, time runs out, or they agree only when rounded to `decimal_places`."""
+def equal_expressions(answer: str, label: str, rounding: float = 0) -> bool | None:
+    """Returns None if one cannot be parsed, time runs out, or they agree only to within `rounding`."""
     with _lock:
         worker = _worker(os.getpid())
         if not (worker and worker.stdin and worker.stdout):
@@ -106,12 +107,13 @@ def equal_expressions(answer: str, label: str, decimal_places: int = 0) -> bool 
         line = ""
         try:
             with suppress(BrokenPipeError):
-                print(json.dumps([answer, label, decimal_places, CPU_SECONDS]), file=worker.stdin, flush=True)
+                print(json.dumps([answer, label, rounding, CPU_SECONDS]), file=worker.stdin, flush=True)
                 line = worker.stdout.readline()
         finally:
             if not line:  # also after an interrupt, whose late verdict would be taken for the next one's
-                _end(worker)
                 _worker.cache_clear()
+                with suppress(OSError), worker:
+                    worker.kill()
         return json.loads(line or "null")
 
 

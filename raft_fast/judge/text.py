@@ -1,110 +1,83 @@
-"""Takes from an answer what does not change its meaning: markup, letter case, and an explanation after it."""
+"""Takes from an answer the ways of writing that do not change its meaning, such as markup and letter case."""
 
+import functools
 import re
 import unicodedata
-from decimal import Decimal
+from fractions import Fraction
 
 DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"  # 1,000.5 or 1000 or .5
-# Words that deny an answer, or that offer more than one.
-DOUBT = re.compile(
-    r"\b(?:not|no|none|never|neither|nor|cannot|either|or|maybe|perhaps|might|unless|except|than|at least|at most"
-    r"|unlikely|incorrect|wrong|eliminated?|ruled? out|oder|ou|или)\b|n't\b|\?|或|不",
-    re.IGNORECASE,
-)
+NUMBER_WORDS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
+    seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety""".split()  # noqa: SIM905
+_VALUES = dict(zip(NUMBER_WORDS, [*range(20), *range(20, 100, 10)], strict=True))
+_SPELLED = re.compile(rf"(?i)({'|'.join(NUMBER_WORDS)})(?:(?<=ty)[- ]({'|'.join(NUMBER_WORDS[1:10])}))?(?= |$)")
 
-# A number alone, perhaps with a sign and a currency, or between dollar signs.
-_NUMBER = re.compile(rf"\$*([-+]?)[$€£]?({DIGITS})\$*")
-_SMALL_NUMBERS = (  # noqa: SIM905
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
-    "seventeen eighteen nineteen twenty"
-).split()
 # A LaTeX command that only sets a font or draws a box, and its content.
-_LATEX_STYLE = re.compile(r"\\(?:boxed|fbox|mbox|text(?:bf|it|rm|normal)?|math(?:rm|bf|it))\s*\{([^{}]*)\}")
-_SUPERSCRIPTS = re.compile("[⁺⁻⁰¹²³⁴-⁹]+")
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?<!\\)\\[()\[\]]|\\(?=[$%])|\\displaystyle", ""),  # delimiters of mathematics, and escapes
-        (r"(?<!\\)\\! ?|\\(?:left|right)(?![a-z])", ""),  # spacing and sizing
-        (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
-        (r"\{,\}", ","),
-        (r"(?<=[\da-z)])\*\*(?=[\d(])", "^"),  # Python's power, before Markdown's bold goes
-        (r"\*\*", ""),
-        ("\u2019", "'"),
-        ("[\u2212\u2013]", "-"),
-        ("\u2044", "/"),
-        (r"(?:です|である|입니다|이다)(?=[.。]?\s*$)", ""),  # "is", which ends a Japanese or Korean sentence
-    )
-]
-# An article, a possessive, or the dollar signs around a formula.
-_SMALL_PARTS = re.compile(r"^(?:an?|the) |(?<=\w)'s\b|^\$(?=.*\$$)|(?<=[^$])\$$")
-# The first sentence or line, and the rest. A full stop after a lone letter, as in "D. school", ends no sentence.
-_FIRST_SENTENCE = re.compile(r"\s*((?:[A-Za-z]\. )?.+?)(?:\n|(?<=[.!]) |。)(.*)", re.DOTALL)
-OPTION_LINE = re.compile(r"^[-* ]*\(?[A-Z][.):] ", re.MULTILINE)  # a line of a list of options
-_REASON = re.compile(r",? (?:because|since|as it|as they|as this|which)\b|, (?:as|so|where)\b|[,\uff0c]?因为")
-_APPROXIMATELY = re.compile(r"^(?:about|approximately|approx\.|exactly|probably|(?:most )?likely|therefore,?|≈) ?")
-_REMARK = re.compile(r"(.*\S)(?: \(| ?\uff08)([^()]*[^\W\d]{2}[^()]*)[)\uff09]")  # words in brackets at the end
+_LATEX_STYLE = re.compile(r"\\(?:boxed|fbox|mbox|text(?:bf|it|rm|normal)?|math(?:rm|bf|it)) ?\{([^{}]*)\}")
+_REWRITES = (
+    (r"\$\$|(?<!\\)\$(?! )((?:[^$\\]|\\.)+)(?<! )\$(?!\d)|^\$ ([^$]+)\$$", r"\1\2"),  # around a formula, not a price
+    (r"(?<!\\)\\[()\[\]]|\\(?=[$%])|\\displaystyle", ""),  # delimiters of mathematics, and escapes
+    (r"(?<!\\)\\! ?|\\(?:left|right)(?![a-z])", ""),  # spacing and sizing
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
+    (r"\{,\}", ","),
+    (r"\\geq?(?![a-z])|>=", "≥"),
+    (r"\\leq?(?![a-z])|<=", "≤"),
+    (r"(?<=[\da-z)])\*\*(?=[\d(])", "^"),  # Python's power, before Markdown's bold goes
+    (r"\*\*|[`✅✔✓]", ""),
+    (r"(?:です|である|입니다|이다)(?=[.。]?\s*$)", ""),  # "is", which ends a Japanese or Korean sentence
+)
+_LOOKALIKES = str.maketrans("\u2019\u2212\u2013\u2044", "'--/")
+# A word whose letter case is its meaning: a genotype (Aa, AABB), or a symbol (mW, CoO).
+_SYMBOL = re.compile(r"\b(?:(?i:([a-z])\1)+\b|(?!\w*[a-z]{3})\w*[a-z][A-Z])")
 
 
+@functools.lru_cache(maxsize=1024)
 def plain(answer: str) -> str:
     """Returns the answer without Markdown, LaTeX's styling, quotes and a full stop. Letter case stays."""
     # Unicode's normal form alone would turn 2⁵ into 25, and 1½ into 11/2.
-    text = _SUPERSCRIPTS.sub(lambda raised: f"^{{{raised[0]}}}", re.sub("(?=[¼-¾⅐-⅞])", " ", answer))
-    text = unicodedata.normalize("NFKC", text)
+    text = re.sub("[⁺⁻⁰¹²³⁴-⁹]+", r"^{\g<0>}", " ".join(answer.split()))
+    text = unicodedata.normalize("NFKC", re.sub("(?=[¼-¾⅐-⅞])", " ", text)).translate(_LOOKALIKES)
     for _ in range(3):  # one command may stand inside another
         text = _LATEX_STYLE.sub(r"\1", text)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     text = " ".join(text.split())
-    bare = text.lstrip("*`\"'\u201c«「 ").rstrip("*`\"'\u201d»」.。।, ")
-    is_factorial = bare.rstrip("!")[-1:].isdigit() or bare.endswith(")!")
-    return (bare if is_factorial else bare.rstrip("*`\"'.! ")) or text
+    bare = text.lstrip("*\"'\u201c«「 ").rstrip("*\"'\u201d»」.。।, ")
+    if not re.search(r"[\d)]$", bare.rstrip("!")):  # after a number, it may be a factorial
+        bare = bare.rstrip("*\"'.! ")
+    return bare or text.removesuffix(".") or text
+
+
+def with_digits(text: str) -> str:
+    """Writes an opening number below 100 in digits: "twenty-five apples" gives "25 apples"."""
+    spelled = _SPELLED.match(text)
+    if spelled is None:
+        return text
+    return str(sum(_VALUES.get(word.lower(), 0) for word in spelled.groups(""))) + text[spelled.end() :]
 
 
 def normalise(answer: str) -> str:
     """Leaves out letter case, markup, an article, a full stop, and how words are joined or numbers written."""
     text = plain(answer).casefold()
-    if text in _SMALL_NUMBERS:
-        return str(_SMALL_NUMBERS.index(text))
-    if number := _NUMBER.fullmatch(text):
-        digits = format(Decimal(number[2].replace(",", "")), "f")
-        digits = digits.rstrip("0").rstrip(".") if "." in digits else digits
-        return digits if number[1] != "-" or digits == "0" else f"-{digits}"
-    return re.sub(r"(?<=\w)[-_](?=\w)", " ", _SMALL_PARTS.sub("", text))
+    number = re.fullmatch(rf"([-+]?)[$€£]?(?=.{{1,400}}$)({DIGITS})", with_digits(text))
+    if number:
+        return str(Fraction(number[1] + number[2].replace(",", "")))
+    text = re.sub(r"^(?:an?|the) |(?<=\w)'s\b", "", text)
+    return re.sub(r"(?<=\w)[-_](?=\w)", " ", text)
 
 
-def with_digits(text: str) -> str:
-    """Writes an opening number word in digits: "three apples" gives "3 apples"."""
-    first, space, rest = text.partition(" ")
-    return f"{_SMALL_NUMBERS.index(first.lower())}{space}{rest}" if first.lower() in _SMALL_NUMBERS else text
-
-
-def without_explanation(answer: str) -> str:
-    """Returns the first sentence up to any "because", unless what follows is a list of options."""
-    parts = _FIRST_SENTENCE.match(answer)
-    sentence = parts[1] if parts and not OPTION_LINE.match(parts[2].lstrip()) else answer
-    return _APPROXIMATELY.sub("", plain(_REASON.split(sentence, maxsplit=1)[0]))
-
-
-def explanation_in(answer: str) -> str:
-    """Returns what `without_explanation` leaves out: all from a "because", or else from the second sentence."""
-    if reason := _REASON.search(answer):
-        return answer[reason.end() :]
-    parts = _FIRST_SENTENCE.match(answer)
-    return parts[2] if parts and not OPTION_LINE.match(parts[2].lstrip()) else ""
-
-
-def without_remark(answer: str) -> str:
-    """Returns the answer without closing words in brackets, unless they cast doubt on it."""
-    parts = _REMARK.fullmatch(plain(answer))
-    return parts[1] if parts and not DOUBT.search(parts[2]) else answer
+def differs_in_a_symbol(first: str, second: str) -> bool:
+    """Whether letter case tells two texts apart, as it does Co and CO, or mW and MW. "Paris" and "PARIS" are one."""
+    if set(re.findall(r"[A-Za-z]+", plain(first))) == set(re.findall(r"[A-Za-z]+", plain(second))):
+        return False
+    return len(plain(first)) == 2 or bool(_SYMBOL.search(f"{plain(first)} {plain(second)}"))
 
 
 def whole_words(phrase: str) -> re.Pattern[str]:
-    """Returns a pattern for the phrase where it is no part of a longer word or number."""
+    """Returns a pattern for the phrase, in any case and however its words are joined, unless it is part of a word."""
+    words = "(?:'s)?[-_ ]".join(map(re.escape, re.split("[-_ ]", phrase)))
     if re.search("[\u3040-\u9fff]", phrase):  # these scripts put no spaces between words
-        return re.compile(re.escape(phrase))
-    return re.compile(rf"(?<![\w.]){re.escape(phrase)}(?!\w|[.,/]\d)")
+        return re.compile(words)
+    return re.compile(rf"(?<![\w.-]){words}(?!\w|[.,/]\d)", re.IGNORECASE)
 
 
 def mentions(text: str, phrase: str) -> bool:
