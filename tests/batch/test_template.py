@@ -10,6 +10,7 @@ from jinja2 import UndefinedError
 
 from raft_fast.batch.chat import ChatFormat
 from raft_fast.batch.example import Turn
+from raft_fast.errors import UserError
 from reference import tiny
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -81,6 +82,14 @@ def test_training_follows_the_template(name):
         assert thought and ANSWER in closing
         assert len(re.findall("think|thought", opening)) == opening.count("<think>") + opening.count(">thought") == 1
         assert closing.count("</think>") + closing.count("<channel|>") == 1
+
+    earlier = [Turn("user", "Which bird hoots?"), Turn("assistant", "owl")]
+    assert "owl" in chat.prompt([*earlier, Turn("user", QUESTION)])
+    with_system = [Turn("system", "Be brief."), *earlier, Turn("user", QUESTION)]
+    try:
+        assert "Be brief." in chat.prompt(with_system, is_trace=True)
+    except UserError as error:
+        assert "no system role" in str(error) and "raise_exception" in template
 
     words.chat_template = chat.template
     again = ChatFormat(words, options=chat.options)
