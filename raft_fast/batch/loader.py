@@ -117,6 +117,7 @@ class Loader:
     ranks_in_lockstep: bool = False
     cached_images: Set[ImageFile] = frozenset()
     reference_sums: Callable[[Draw], list[float]] | None = None
+    places_features: bool = True  # False for a model that must be shown the pixels itself
 
     def sequences(self, draw: Draw) -> list[TokenSequence]:
         """Returns y, z+ and each z-, as far as the objective runs them."""
@@ -162,7 +163,7 @@ class Loader:
     def _pixels(self, draws: Sequence[Draw], assigned: Sequence[Sequence[Members]], index: int) -> Pixels | None:
         """Returns the vision encoder's inputs for this rank's micro-batch `index`, or None if it need not run."""
         family = self.encoder.family
-        if not (isinstance(family, VisionFamily) and family.places_features):
+        if not (isinstance(family, VisionFamily) and self.places_features):
             return None
         any_rank_has_images = False
         if self.ranks_in_lockstep:
