@@ -15,7 +15,7 @@ from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.config import Execution, InferenceConfig, Sharing, TrainConfig, TrainingExecution, TuningConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory, host_bytes, most_tokens_at_once
-from raft_fast.engine.memory.planner import least, plan_inference, plan_training
+from raft_fast.engine.memory.planner import plan_inference, plan_training
 from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.resident import ResidentModel, Weights, changes_stock_weights
 from raft_fast.engine.selection import Candidates, choose_kernels, find_candidates
@@ -25,6 +25,7 @@ from raft_fast.errors import UserError
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model import load
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
+from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.scoring import ScoringModel
 from raft_fast.model.shared_rows.check import SharedRowsCheck
@@ -78,6 +79,7 @@ def start(
         stock = resident.take_stock()
         if stock is None:
             stock = _load(weights, family, plan, execution, ranks)
+        keep_transposes(stock, plan.keeps_transposes)
         adapted = load.adapt(stock, config.adapter, training, training.seed if training else 0)
         cache_bytes = 0 if trains_vision else _image_cache_bytes(config, ranks)
         model = _scoring_model(adapted, family, kernels, cache_bytes)
@@ -173,8 +175,8 @@ def _load(weights: Weights, family: Family, plan: MemoryPlan, execution: Trainin
 
 def _image_cache_bytes(config: Execution, ranks: Ranks) -> int:
     if config.image_cache_mb is None:
-        return least(host_bytes() / 4, ranks)
-    return least(config.image_cache_mb * 2**20, ranks)
+        return ranks.least(host_bytes() / 4)
+    return ranks.least(config.image_cache_mb * 2**20)
 
 
 def _has_vision_adapter(stock: Any) -> bool:

@@ -20,6 +20,7 @@ from raft_fast.batch.tokenize import Decoding, TokenSequence
 from raft_fast.batch.tree import IDLE, load_pixels
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.decoding import SPARE_TOKENS, Batch, Replies, decode, decode_stock, use_grouped_attention
+from raft_fast.model.frozen import fp8_weights
 from raft_fast.model.shared_rows.check import error_line
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
 from raft_fast.model.spec import GenerationSpec
@@ -94,8 +95,11 @@ class _Probe(Replies):
             tokens[0] = self._decoding.stop_token
         return tokens
 
-    def agrees_with(self, other: "_Probe", dtype: torch.dtype) -> bool:
-        tolerance = 1e-4 if dtype == torch.float32 else 5e-2
+    def agrees_with(self, other: "_Probe", model: Any) -> bool:
+        """Whether the last logits differ by no more than that model's rounding."""
+        tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
+        if fp8_weights(model):
+            tolerance = 0.15
         return bool((self.logits - other.logits).norm() <= tolerance * other.logits.norm())
 
 
@@ -106,7 +110,7 @@ def _takes_left_padding(model: Any, decoding: Decoding) -> bool:
         tokens = torch.arange(25 - n_masked, 33, device=model.device)[None]
         probes.append(_Probe(decoding, 1))
         decode_stock(model, {"input_ids": tokens, "attention_mask": (tokens >= 25).long()}, probes[-1], False)
-    return probes[1].agrees_with(probes[0], model.dtype)
+    return probes[1].agrees_with(probes[0], model)
 
 
 def _probe_row_selection(model: Any, decoding: Decoding) -> int:
@@ -122,7 +126,7 @@ def _probe_row_selection(model: Any, decoding: Decoding) -> int:
     ours = _Probe(decoding, 3)
     batch = Batch(model, {"input_ids": prompts, "attention_mask": torch.ones_like(prompts)}, ours.limit)
     decode(batch, prompt_rows, ours, most=int)
-    if not ours.agrees_with(stock, model.dtype):
+    if not ours.agrees_with(stock, model):
         raise ValueError("its replies change when its cache is repeated")
     return batch.state_bytes()
 

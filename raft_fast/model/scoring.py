@@ -2,19 +2,16 @@
 
 from typing import Any
 
-import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.fast_path import Kernels
+from raft_fast.model.lora import JoinedMatrices
 from raft_fast.model.spec import ModelSpec
 from raft_fast.model.vision import ImageFeatures
 from raft_fast.patches import Patches
 from raft_kernels import token_logprobs
-
-# How far a fast path's log-probabilities may lie from the model's own, in nats a token: on average, and at most.
-TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.float16: (0.03, 0.5), torch.bfloat16: (0.15, 2.0)}
 
 
 class FusedHead(nn.Module):
@@ -51,6 +48,7 @@ class ScoringModel(nn.Module):
         self.family = family
         self.kernels = kernels
         self.patches = Patches()
+        self.lora_matrices = JoinedMatrices()
         self.spec = ModelSpec()
         self.image_features: ImageFeatures | None = None
         if isinstance(family, VisionFamily):

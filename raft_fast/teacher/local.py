@@ -15,7 +15,7 @@ from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.families import load_family
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.generate import Generator
-from raft_fast.model.load import load_stock_model, resolve_precision
+from raft_fast.model.load import cudnn_switches, load_stock_model, resolve_precision
 from raft_fast.model.shared_rows.padded import can_place_features
 from raft_fast.model.spec import ModelSpec
 from raft_fast.model.vision import ImageFeatures
@@ -54,7 +54,7 @@ class LocalTeacher:
         self._spec: ModelSpec | None = None  # probed on the first prompt with an image
 
     def answer(self, requests: Sequence[Request], receive: Receive) -> None:
-        with explaining_out_of_memory(_ADVICE):
+        with cudnn_switches(), explaining_out_of_memory(_ADVICE):
             for start in range(0, len(requests), _REQUESTS_AT_ONCE):
                 self._answer(requests[start : start + _REQUESTS_AT_ONCE], receive)
 

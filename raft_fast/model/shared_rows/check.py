@@ -19,7 +19,7 @@ from raft_fast.config import Sharing
 from raft_fast.errors import UserError
 from raft_fast.families.base import VisionFamily
 from raft_fast.images import ImageFile
-from raft_fast.model.scoring import TOLERANCES
+from raft_fast.model.frozen import fp8_weights, tolerances
 from raft_fast.model.shared_rows.model import PLAIN, PROBE_LOGITS, SharedRowsModel
 from raft_fast.model.shared_rows.padded import can_place_features
 from raft_fast.model.spec import HeadSpec, ModelSpec
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 # How far a hidden state may move when a later token changes. Only an MoE's should at all, by rounding.
 _MOST_MOVEMENT = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_MOST_FP8_MOVEMENT = 0.15
 _SHARINGS = "none", "pair", "all"  # from the least to the most
 _ANSWER = "The first one."
 _TRACES = "There are two of them, and the first is the larger.", "There are two, so it is the last."
@@ -120,7 +121,7 @@ class SharedRowsCheck:
             differences = (self._run(spec, self._sequences) - expected).abs().nan_to_num(torch.inf, torch.inf)
         except Exception as error:
             return self._on_any_rank(error_line(error))
-        mean_limit, largest_limit = TOLERANCES[self._dtype]
+        mean_limit, largest_limit = tolerances(self._model, self._dtype)
         fault = None
         if differences.mean() > mean_limit or differences.max() > largest_limit:
             fault = f"its results then differ by up to {differences.max():.1e} nats a token"
@@ -192,7 +193,7 @@ class SharedRowsCheck:
         prompt_length = self._sequences[1].prompt_length
         in_prompt = self._movement(spec, prompt_length - 1)
         in_reply = self._movement(spec, prompt_length + 2)
-        limit = _MOST_MOVEMENT[self._dtype]
+        limit = _MOST_FP8_MOVEMENT if fp8_weights(self._model) else _MOST_MOVEMENT[self._dtype]
         if self._on_any_rank(in_reply > limit):
             return "none", "a token's result depends on the tokens after it"
         if self._on_any_rank(in_prompt > 3 * in_reply + limit / 10):

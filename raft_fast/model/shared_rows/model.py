@@ -17,7 +17,7 @@ from raft_fast.batch.tree import IDLE, PackedBatch, pack
 from raft_fast.families.base import Family, ModelInputs
 from raft_fast.model.attention import gather_rows
 from raft_fast.model.fast_path import Kernels, layers_of
-from raft_fast.model.layers import fuse_lora
+from raft_fast.model.lora import fuse_lora
 from raft_fast.model.scoring import FusedHead, ScoringModel, is_plain_head, logprobs_of
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
 from raft_fast.model.spec import ModelSpec
@@ -176,7 +176,7 @@ class SharedRowsModel(ScoringModel):
         head = self.stock.get_output_embeddings()
         self.head = FusedHead(head) if is_plain_head(head) else None
         for layer in layers_of(decoder):  # ZeRO-3 gathers a layer whole, and only there may we read a weight directly
-            fuse_lora(layer, self.patches)
+            fuse_lora(layer, self.patches, self.lora_matrices)
         self.row_sharing = RowSharing(decoder, head, self.patches)
 
     def follow(self, spec: ModelSpec) -> None:
