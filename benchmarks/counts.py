@@ -1,17 +1,19 @@
 """Counts, not timings: FLOPs and memory of one example at the true 7B size, on tensors that hold no data.
 
 They cover the language model and the loss, in bf16 without recomputation. FLOPs are those of the linear layers.
-A second table has one layer's memory traffic and saved activations, for each token of a full micro-batch.
-A third has all the memory of a step with 4-bit weights, as planned for a small card.
+A second table has one layer's memory traffic and saved activations for each token of a full micro-batch, and the
+operators that it launches.
+A third has all the memory of a step with 4-bit weights, as planned for a small GPU.
 """
 
 import argparse
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -21,18 +23,19 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AttentionInterface
 
 from benchmarks.step_workloads import SHAPES, SIZES, Workload, save_family, workload
 from raft_fast.batch.tree import PackedBatch, pack
-from raft_fast.config import Sharing
+from raft_fast.config import Quantize, Sharing
 from raft_fast.engine.memory.footprint import Footprint
 from raft_fast.engine.memory.plan import MOST_TOKENS
 from raft_fast.engine.memory.planner import Hardware, Planner
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
+from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.load import adapt, random_model
 from raft_fast.model.packed import PackedModel
-from raft_fast.model.quantization import layers_to_quantize
+from raft_fast.model.quantization import layers_to_quantize, quantize_like_loaded
+from raft_kernels.frozen import NF4Weight
 from raft_kernels.tiling import DEFAULT_SCRATCH_BYTES
 
 Pass = tuple[Any, Callable[[], Tensor], int]  # the model, its forward pass, and the tokens that it runs
@@ -108,9 +111,9 @@ def count(work: Workload, way: str) -> tuple[int, int, int]:
 
 
 def count_nf4(work: Workload, n_examples: int, checkpointed: int) -> tuple[int, int]:
-    """Returns a step's bytes with 4-bit weights: those held throughout, the tower's included, and the peak above them.
+    """Returns a step's bytes with 4-bit weights: those held throughout, the vision encoder's included, and the peak above them.
 
-    bitsandbytes' layers cannot hold tensors without data, so ours are handed its functions directly.
+    bitsandbytes' layers cannot hold tensors without data, so its functions are called directly.
     """
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
@@ -120,55 +123,63 @@ def count_nf4(work: Workload, n_examples: int, checkpointed: int) -> tuple[int, 
     model = adapt(stock, None, work.config)
     with FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model)
-        stored = {layer: quantize_4bit(layer.weight, quant_type="nf4") for layer in layers}
+        stored = {layer.weight: quantize_4bit(layer.weight, quant_type="nf4") for layer in layers}
         # Of the adapter: its weights and gradients, two copies of each under DeepSpeed, and two moments.
         held = sum(value.nbytes * (8 if value.requires_grad else 1) for value in model.parameters())
-        held += sum(data.nbytes + state.absmax.nbytes - layer.weight.nbytes for layer, (data, state) in stored.items())
+        held += sum(data.nbytes + state.absmax.nbytes - weight.nbytes for weight, (data, state) in stored.items())
         packed, forward, _ = _packed(work, model, batch)
         recompute(layers_of(stock.get_decoder())[:checkpointed], packed.patches)
         with (
-            mock.patch("raft_fast.model.layers.is_4bit", stored.__contains__),
-            mock.patch("raft_fast.model.layers.dequantizer", lambda layer: partial(dequantize_4bit, *stored[layer])),
+            mock.patch("raft_fast.model.frozen.is_4bit", lambda layer: layer.weight in stored),
+            mock.patch.object(NF4Weight, "matrix", lambda frozen, _: dequantize_4bit(*stored[frozen.weight])),
             _Peak() as peak,
         ):
             forward().backward()
     return held, peak.most + DEFAULT_SCRATCH_BYTES["cuda"]
 
 
-def _print_nf4(work: Workload, card_gb: float) -> None:
+def _print_nf4(work: Workload, gpu_gb: float) -> None:
     config = work.config.model_copy(update={"quantize": "nf4", "batch_size": 32})
     planner = Planner(config, work.encoder, work.examples)
-    plan = planner.estimate(config, Hardware("cuda", 1, card_gb * 1e9, torch.bfloat16)).memory_plan
+    plan = planner.estimate(config, Hardware("cuda", 1, gpu_gb * 1e9, torch.bfloat16)).memory_plan
     planned = max(1, min(len(work.groups), plan.micro_batch_tokens // planner.longest)), plan.checkpointed_layers
-    print("\n| NF4, CUB | Examples at once | Layers recomputed | GB held, counted | GB at the peak, counted |")
+    print("\n| NF4, CUB | Examples at once | Layers checkpointed | GB held, counted | GB at the peak, counted |")
     print("| --- " * 5 + "|")
-    for name, sizes in {f"as planned for {card_gb:g} GB": planned, "the least": (1, plan.layers)}.items():
+    for name, sizes in {f"as planned for {gpu_gb:g} GB": planned, "the least": (1, plan.layers)}.items():
         held, peak = count_nf4(work, *sizes)
         print(f"| {name} | {sizes[0]} | {sizes[1]} | {held / 1e9:.3g} | {(held + peak) / 1e9:.3g} |", flush=True)
 
 
 class _Traffic(TorchDispatchMode):
-    """The bytes that operators read and write, without those of the frozen products themselves."""
+    """Counts the operators that are launched, and the bytes that they move, without the frozen products' own."""
 
     def __init__(self, frozen: Iterable[Tensor]) -> None:
         super().__init__()
-        self.total, self._frozen = 0, {weight.untyped_storage() for weight in frozen if weight.ndim == 2}
+        self.bytes = 0
+        self.operators = 0
+        self._frozen = {weight.untyped_storage() for weight in frozen if weight.ndim == 2}
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         result = function(*arguments, **keywords or {})
-        read, written = ([x for x in tree_leaves(each) if isinstance(x, Tensor)] for each in (arguments, result))
+        read = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+        written = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         name = function.overloadpacket.__name__
-        if any(tensor.untyped_storage() in self._frozen for tensor in read):
-            self.total += read[0].nbytes if name.startswith("addmm") else 0  # what the product is added to
-        elif written and not function.is_view and not any(word in name for word in ("empty", "_unsafe_view")):
-            self.total += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in read + written)
+        if not written or function.is_view or "empty" in name or name == "_unsafe_view":
+            return result
+        self.operators += 1
+        if name != "_scaled_mm" and not any(tensor.untyped_storage() in self._frozen for tensor in read):
+            self.bytes += sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in read + written)
+        elif name.startswith("addmm"):
+            self.bytes += read[0].nbytes  # what the frozen product is added to
         return result
 
     def launch(self, kernel: Any, *arguments: Any, **keywords: Any) -> None:
         """In place of a Triton launch: each tensor is read or written once, or both if the kernel works in place."""
+        self.operators += 1
         in_place = _IN_PLACE.get(kernel.fn.__name__, ())
         for name, value in (dict(zip(kernel.arg_names, arguments, strict=False)) | keywords).items():
-            self.total += value.nbytes * (1 + (name in in_place)) if isinstance(value, Tensor) else 0
+            if isinstance(value, Tensor):
+                self.bytes += value.nbytes * (2 if name in in_place else 1)
 
 
 class _NoAttention(torch.autograd.Function):
@@ -176,42 +187,74 @@ class _NoAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *states: Tensor) -> Tensor:
-        ctx.save_for_backward(*states, output := states[0].new_empty(states[0].transpose(1, 2).shape))
+        output = states[0].new_empty(states[0].shape)
+        ctx.save_for_backward(*states, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
-        return tuple(each.new_empty(each.transpose(1, 2).shape).transpose(1, 2) for each in ctx.saved_tensors[:3])
+        return tuple(each.new_empty(each.shape) for each in ctx.saved_tensors[:3])
 
 
-def count_layer(work: Workload, layers: str, n_tokens: int = MOST_TOKENS["cuda"]) -> tuple[float, float]:
-    """Returns one layer's bytes for each token: moved outside its frozen products and attention, and saved."""
+def _no_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return _NoAttention.apply(query.contiguous(), key.contiguous(), value.contiguous())
+
+
+class LayerCounts(NamedTuple):
+    moved: float  # bytes for each token, outside the frozen products and attention
+    saved: float  # bytes for each token
+    operators: int  # forward and backward, outside attention
+
+
+def count_layer(work: Workload, layers: str, quantize: Quantize = "none") -> LayerCounts:
+    """Counts one layer in a full micro-batch that is not its step's first, on the meta device."""
     from triton.runtime.jit import KernelInterface
 
-    model = adapt(work.model(), None, work.config)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        _make_fake(model)
-        decoder = PackedModel(model, work.family, Kernels(layers=layers)).stock.get_decoder()
-        AttentionInterface.register("none", lambda module, *given, **_: (_NoAttention.apply(*given[:3]), None))
-        decoder.config._attn_implementation = "none"
-        hidden, upstream = (torch.empty(1, n_tokens, decoder.config.hidden_size, dtype=torch.bfloat16) for _ in "xy")
-        angles = decoder.rotary_emb(hidden, torch.zeros(3, 1, n_tokens, dtype=torch.long))
-        traffic, saved = _Traffic(value for value in model.parameters() if not value.requires_grad), set()
+    n_tokens = MOST_TOKENS["cuda"]
+    stock = quantize_like_loaded(work.model(), quantize, work.family)
+    keep_transposes(stock, True)
+    model = PackedModel(adapt(stock, None, work.config), work.family, Kernels(layers=layers))
+    decoder = stock.get_decoder()
+    upstream = torch.empty(1, n_tokens, decoder.config.hidden_size, dtype=torch.bfloat16, device="meta")
+    angles = decoder.rotary_emb(upstream, torch.zeros(3, 1, n_tokens, dtype=torch.long, device="meta"))
+    traffic = _Traffic(value for value in model.parameters() if not value.requires_grad)
+    saved = {}
 
-        def save(tensor: Tensor) -> Tensor:
-            saved.add(tensor.untyped_storage())
-            return tensor
+    def save(tensor: Tensor) -> Tensor:
+        if n_tokens in tensor.shape:  # and not a weight
+            saved[tensor.untyped_storage()] = tensor
+        return tensor
 
-        with (
-            mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(traffic.launch, kernel)),
-            mock.patch("raft_kernels.swiglu._is_interpreted", return_value=False),
-            mock.patch.object(Tensor, "is_cuda", True),  # where a float32 product takes its factors as they are
-            torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor),
-            traffic,
-        ):
-            decoder.layers[0](hidden.requires_grad_(), position_embeddings=angles).backward(upstream)
-    activations = saved - {each.untyped_storage() for each in (*model.parameters(), *angles)}
-    return traffic.total / n_tokens, sum(storage.nbytes() for storage in activations) / n_tokens
+    def micro_batch() -> None:
+        hidden = torch.empty_like(upstream, requires_grad=True)
+        output = decoder.layers[0](hidden, position_embeddings=angles, packed_batch=None, attention_backend="none")
+        output.backward(upstream)
+
+    model.lora_matrices.keep()
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(traffic.launch, kernel)),
+        mock.patch("raft_fast.model.attention.attend", _no_attention),
+        mock.patch("raft_kernels.swiglu._is_interpreted", return_value=False),
+        mock.patch("torch.cuda.device_of", lambda tensor: nullcontext()),
+        mock.patch.object(Tensor, "is_cuda", True),  # where a float32 product takes its factors as they are
+    ):
+        micro_batch()
+        traffic.bytes = traffic.operators = 0
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor), traffic:
+            micro_batch()
+    activations = saved.keys() - {each.untyped_storage() for each in angles}
+    saved_bytes = sum(storage.nbytes() for storage in activations)
+    return LayerCounts(traffic.bytes / n_tokens, saved_bytes / n_tokens, traffic.operators)
+
+
+def _print_layers(work: Workload) -> None:
+    print("\n| Layer kernels | Frozen weights | kB moved for a token, counted | kB saved, counted | Operators |")
+    print("| --- " * 5 + "|")
+    cases: list[tuple[str, Quantize]] = [("stock", "none"), ("liger", "none"), ("triton", "none"), ("triton", "fp8")]
+    for layers, quantize in cases:
+        moved, saved, operators = count_layer(work, layers, quantize)
+        form = "bf16" if quantize == "none" else "FP8"
+        print(f"| {layers} | {form} | {moved / 1e3:,.0f} | {saved / 1e3:,.0f} | {operators} |")
 
 
 def _print_steps(works: dict[str, Workload]) -> None:
@@ -223,16 +266,14 @@ def _print_steps(works: dict[str, Workload]) -> None:
             planned = n_tokens * Footprint(work.stock, work.family, work.config).token_bytes(checkpointed=0)
             estimate = f"{planned / 1e9:.3g}" if way in ("flat", "tree") else ""
             print(f"| {shape} | {way} | {n_tokens} | {flops / 1e12:.3g} | {peak / 1e9:.3g} | {estimate} |", flush=True)
-    print("\n| Layer kernels | kB moved for a token, counted | kB saved, counted |\n" + "| --- " * 3 + "|")
-    for layers in ("stock", "liger", "triton"):
-        print(f"| {layers} | " + " | ".join(f"{size / 1e3:,.0f}" for size in count_layer(work, layers)) + " |")
+    _print_layers(work)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="7b")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--card-gb", type=float, default=12, help="the card that the 4-bit step is planned for")
+    parser.add_argument("--gpu-gb", type=float, default=12, help="the GPU that the 4-bit step is planned for")
     parser.add_argument("--only-nf4", action="store_true", help="print the last table alone")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -240,7 +281,7 @@ def main() -> None:
         stock = random_model(family, family.config, torch.bfloat16, torch.device("meta"))
         if not options.only_nf4:
             _print_steps({shape: workload(family, stock, SHAPES[shape], 1, Path(folder)) for shape in options.shapes})
-        _print_nf4(workload(family, stock, SHAPES["cub"], 11, Path(folder)), options.card_gb)
+        _print_nf4(workload(family, stock, SHAPES["cub"], 11, Path(folder)), options.gpu_gb)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,11 @@ def test_a_layers_traffic_and_activations_agree_with_arithmetic(tmp_path):
     work = workload(
         family, random_model(family, family.config, torch.bfloat16, torch.device("meta")), SHAPES["text"], 1, tmp_path
     )
-    (moved, saved), (our_moved, our_saved) = (count_layer(work, layers) for layers in ("liger", "triton"))
+    (moved, saved, _), (our_moved, our_saved, operators) = (count_layer(work, name) for name in ("liger", "triton"))
     swiglu, activation = 8 * 2 * 18_944, 2 * 18_944  # three passes forward and five backward, in bf16
     assert swiglu < our_moved < 750e3 < swiglu + 3 * 4 * activation < moved  # unfused, each LoRA makes four passes
     assert saved - our_saved == pytest.approx(activation, rel=0.02)
+    assert 14 + 6 < operators < 70  # the frozen products and our kernels, with LoRA's products around them
+    in_fp8 = count_layer(work, "triton", "fp8")
+    assert our_moved + 3 * 1.5 * activation < in_fp8.moved < 950e3  # the MLP's three tensors are read, and written
+    assert in_fp8.saved == our_saved
