@@ -1,7 +1,7 @@
-"""The whole GPU check, in under 10 minutes: `python -m benchmarks.gpu_check [FOLDER]`.
+"""The GPU check, in two calls of under 10 minutes each: `python -m benchmarks.gpu_check [FOLDER] [--only second]`.
 
-Without a GPU it is a rehearsal: the benchmarks run on tiny shapes, and the tests are only collected. It also fills
-`wheels/` in the checkout. Take that folder along, and on a GPU machine without a network the same command uses it.
+Without a GPU one call rehearses both: the benchmarks run on tiny shapes, and the tests are only collected. It also
+fills `wheels/` in the checkout. Take that folder along, and on a GPU machine without a network the check uses it.
 """
 
 import argparse
@@ -21,17 +21,22 @@ from benchmarks.wheels import ROOT
 
 TOTAL_SECONDS = 570
 # The most telling first. A stage may take its share of the time that is left.
-SHARES = {
-    "step": 170,
-    "loss": 60,
-    "profile": 60,
-    "gpu-tests": 70,
-    "any-model": 110,
-    "step-rest": 70,
-    "loss-rest": 30,
-    "kernel-tests": 15,
+FIRST = {"step": 130, "step-fp8": 70, "commands": 140, "generation": 110, "gpu-tests": 70, "loss": 50}
+SECOND = {
+    "profile": 50,
+    "commands-fp8": 120,
+    "generation-fp8": 100,
+    "any-model": 120,
+    "step-rest": 110,
+    "loss-rest": 40,
+    "kernel-tests": 30,
 }
-GROUPS = {"step-benchmark": ["step", "any-model", "step-rest"], "loss-benchmark": ["loss", "loss-rest"]}
+SHARES = FIRST | SECOND
+GROUPS = {
+    "second": list(SECOND),
+    "step-benchmark": ["step", "step-fp8", "any-model", "step-rest"],
+    "loss-benchmark": ["loss", "loss-rest"],
+}
 _ANY_MODEL = "raft_fast without a family file", "RAFTTrainer", "raft_fast --quantize nf4", "TRL's DPO"
 PYTEST = "pytest", "-v", "--tb=short", "-rs", "--continue-on-collection-errors", "-p", "no:cacheprovider"
 _MOST_STARTS = 3  # of the step benchmark, which goes on after a contender that has ended its process
@@ -62,10 +67,17 @@ def commands(folder: Path, rehearsal: bool) -> dict[str, list[str]]:
     marked = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
     size = ["--size=tiny", "--shapes=cub", "--rounds=1"] if rehearsal else []
     step = ["benchmarks.step", f"--results={folder}", *size]
+    as_a_user = ["benchmarks.commands", f"--results={folder}"]
+    generation = ["benchmarks.generation", f"--results={folder}", *size[:1]]
     loss = [*PYTEST, "benchmarks/test_loss.py", f"--results={folder}"]
     target, everything = ("rehearsal", "rehearsal") if rehearsal else ("target", "all")
     return {
         "step": [*step, "--shapes=cub", "--only", "Padded RAFT"],
+        "step-fp8": [*step, "--shapes=cub", "--resume", "--only", "raft_fast --quantize fp8"],
+        "commands": as_a_user,
+        "commands-fp8": [*as_a_user, "--quantize=fp8"],
+        "generation": generation,
+        "generation-fp8": [*generation, "--quantize=fp8"],
         "loss": [*loss, f"--suite={target}", "--brief"],
         "profile": [*step, "--profile"],
         "gpu-tests": [*tests, "-m", "gpu", *marked],
@@ -92,11 +104,15 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=["wheels", *SHARES, *GROUPS], help="these share all the time")
     parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="where the wheels are kept")
     options = parser.parse_args()
-    asked = [stage for name in options.only or SHARES for stage in GROUPS.get(name, [name])]
-    folder, stages = options.folder.resolve(), [name for name in asked if name in SHARES]
+    folder = options.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    deadline, is_well = time.monotonic() + TOTAL_SECONDS, True
+    deadline = time.monotonic() + TOTAL_SECONDS
+    is_well = True
     import torch
+
+    rehearsal = not torch.cuda.is_available()
+    names = options.only or (SHARES if rehearsal else FIRST)
+    stages = [stage for name in names for stage in GROUPS.get(name, [name]) if stage in SHARES]
 
     with (folder / "check.log").open("a") as log, tempfile.TemporaryDirectory() as site:
 
@@ -104,7 +120,6 @@ def main() -> int:
             print(line, flush=True)
             print(f"\n===== {line}", file=log, flush=True)
 
-        rehearsal = not torch.cuda.is_available()
         say("No GPU: this is a rehearsal, and measures nothing." if rehearsal else torch.cuda.get_device_name())
         if "wheels" in (options.only or ["wheels"] * (rehearsal or bool(wheels.missing()))):
             is_well = wheels.stage(options.wheels, log)
@@ -118,6 +133,8 @@ def main() -> int:
             # The later stages are open-ended: they take their most telling cases first, and write as they go.
             is_well &= outcome == "passed" or (outcome == "out of time" and name.endswith("-rest"))
             say(f"{name}: {outcome} after {time.monotonic() - started:.0f} s")
+    if not rehearsal and not options.only:
+        print("The other stages are a call of their own, with --only second.")
     print(f"see {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
     return 0 if is_well else 1
 

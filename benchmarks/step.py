@@ -52,9 +52,12 @@ def contenders(work: Workload, shape: str, ranks: Ranks, with_compile: bool) -> 
     uncached: dict[str, Any] = {"image_cache_mb": 0}
     plain: dict[str, Any] = {"layer_kernels": "stock"}
     unfused = plain | {"with_pefts_lora": True, "micro_batch_tokens": 4096}  # they keep more than the plan expects
-    chosen = [
-        ours(OURS),
-        *[ours(f"{OURS}, first epoch", **uncached)] * (shape != "text"),
+    chosen = [ours(OURS)]
+    if shape != "text":
+        chosen.append(ours(f"{OURS}, first epoch", **uncached))
+    if shape == "cub" and (not ON_GPU or torch.cuda.get_device_capability() >= (8, 9)):
+        chosen.append(ours(f"{OURS} --quantize fp8", quantize="fp8"))
+    chosen += [
         rival("Padded RAFT", rivals.padded),
         rival("Padded RAFT with Liger", rivals.padded_with_liger),
         rival("Flat varlen RAFT", rivals.flat),
@@ -64,21 +67,24 @@ def contenders(work: Workload, shape: str, ranks: Ranks, with_compile: bool) -> 
     ]
     if shape != "cub":
         return chosen
-    return [
-        *chosen,
+    chosen += [
         Contender(SHARED_ROWS, [("", partial(OurStep, work.without_family_file(), ranks))]),
         rival("RAFTTrainer", rivals.raft_trainer),
         rival("TRL's DPO, if its reference were free", rivals.trl_dpo, _TRACES, reference_is_free=True),
         ours("1. Flat, with the fused loss and each image once", sharing="none", **uncached, **unfused),
         ours("2. And the prefix tree", **uncached, **unfused),
         ours("3. And the image cache", **unfused),
-        *[ours("4. And our LoRA layers", **plain)] * ON_GPU,  # on a CPU, that is ours
-        *[ours(f"{OURS} --layer-kernels liger", layer_kernels="liger")] * ON_GPU,
-        *[ours(f"{OURS} --compile", compile=True)] * with_compile,
-        *[ours(f"{OURS} --quantize nf4", quantize="nf4")] * bool(find_spec("bitsandbytes")),
-        # It needs weights of its own, for which the others leave no room on a GPU.
-        *[ours(f"{OURS} --shard-weights always", shard_weights="always")] * (not ON_GPU),
     ]
+    if ON_GPU:
+        chosen.append(ours("4. And our LoRA layers", **plain))  # on a CPU, that is ours
+        chosen.append(ours(f"{OURS} --layer-kernels liger", layer_kernels="liger"))
+    if with_compile:
+        chosen.append(ours(f"{OURS} --compile", compile=True))
+    if find_spec("bitsandbytes"):
+        chosen.append(ours(f"{OURS} --quantize nf4", quantize="nf4"))
+    if not ON_GPU:  # it needs weights of its own, for which the others leave no room on a GPU
+        chosen.append(ours(f"{OURS} --shard-weights always", shard_weights="always"))
+    return chosen
 
 
 def _cause(error: Exception) -> str:
@@ -147,8 +153,8 @@ def measure(work: Workload, chosen: list[Contender], rounds: int) -> Iterator[di
         entries[name] = entry | {"useful_flops": work.useful_flops(trains_on)}
         if step:
             steps[name] = step
-            # These must all train the same model. 4-bit weights are another.
-            if trains_on == _ALL and "nf4" not in name and _disagrees(entry, entries[OURS]):
+            # These must all train the same model. Quantised weights are another.
+            if trains_on == _ALL and "--quantize" not in name and _disagrees(entry, entries[OURS]):
                 entries[name]["note"] += "; failed: its first loss or gradient norm is not ours"
             take_turn(name)
         yield entries
@@ -197,6 +203,7 @@ def main() -> int:
     if options.resume and (options.results / "step.json").exists():
         results = json.loads((options.results / "step.json").read_bytes())
     with tempfile.TemporaryDirectory() as folder, join_ranks() as ranks:
+        torch.backends.cuda.enable_cudnn_sdp(True)  # the rivals keep torch's default, and our step sets its own
         family = save_family(options.size, Path(folder))
         torch.manual_seed(0)
         stock = random_model(family, family.config, DTYPE, DEVICE)

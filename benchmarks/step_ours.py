@@ -13,6 +13,7 @@ from benchmarks.measuring import DEVICE, DTYPE, seconds
 from benchmarks.step_workloads import Workload
 from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.start import start
+from raft_fast.model.load import cudnn_switches
 from raft_fast.model.quantization import quantize_like_loaded
 from raft_fast.training.loop import train_steps
 
@@ -20,11 +21,15 @@ _PROFILED_KERNELS = 40
 
 
 class OurStep:
-    kernels: ClassVar[dict[str, str]] = {}  # that the card chose for the first; the others need no trial of their own
+    kernels: ClassVar[dict[str, str]] = {}  # that the GPU chose for the first; the others need no trial of their own
 
     def __init__(self, work: Workload, ranks: Ranks, with_pefts_lora: bool = False, **settings: Any) -> None:
-        # The plan counts the weights, which are already on the device here.
-        memory = {"memory_gb": torch.cuda.mem_get_info()[1] / 1e9} if DEVICE.type == "cuda" else {}
+        # The plan counts the weights, which are already on the device here. Quantised ones are a second copy.
+        memory = {}
+        if DEVICE.type == "cuda":
+            free, total = torch.cuda.mem_get_info()
+            unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            memory["memory_gb"] = (free + unused if "quantize" in settings else total) / 1e9
         defaults = {"precision": str(DTYPE).removeprefix("torch."), "startup_check": not self.kernels}
         config = work.config.model_copy(update=memory | defaults | settings)
         stock = copy.deepcopy(work.stock) if config.shard_weights == "always" else work.model()
@@ -44,7 +49,7 @@ class OurStep:
         self._steps = train_steps(self._engine, work.encoder, work.examples, config)
 
     def __call__(self) -> tuple[float, float]:
-        with mock.patch("torch.nn.functional.linear", self._linear):
+        with mock.patch("torch.nn.functional.linear", self._linear), cudnn_switches():
             metrics: Any = next(self._steps)
         return metrics["loss"], metrics["grad_norm"]
 

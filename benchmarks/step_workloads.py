@@ -105,8 +105,9 @@ class Workload:
 
     def without_family_file(self) -> "Workload":
         """The same model and rows, run as those of an architecture that we don't know."""
-        family = OtherVisionFamily(self.family.name, self.family.config, self.config.max_image_tokens)
-        family.why_not_packed = "for this benchmark"
+        family = OtherVisionFamily(
+            self.family.name, self.family.config, self.config.max_image_tokens, why_not_packed="for this benchmark"
+        )
         return replace(self, family=family, encoder=SequenceEncoder(family, Task.of(self.config)))
 
     def useful_flops(self, kinds: slice) -> int:

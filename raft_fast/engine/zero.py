@@ -13,6 +13,7 @@ from transformers.integrations import HfDeepSpeedConfig
 from raft_fast.config import OptimizerConfig, TrainingExecution
 from raft_fast.engine.ranks import TIMEOUT, Ranks
 from raft_fast.model.fast_path import layers_of
+from raft_fast.model.scoring import ScoringModel
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 EVERYTHING = 2**62
@@ -221,8 +222,8 @@ class FlatAdapter:
     run without its hooks, its waits for the device, or any communication, and the frozen weights are never gathered.
     """
 
-    def __init__(self, model: Any, config: TrainingExecution, adamw: OptimizerConfig, ranks: Ranks) -> None:
-        """`model` is a `ScoringModel`. Its trained parameters and their gradients become views of two flat tensors."""
+    def __init__(self, model: ScoringModel, config: TrainingExecution, adamw: OptimizerConfig, ranks: Ranks) -> None:
+        """The model's trained parameters and their gradients become views of two flat tensors."""
         self._model = model
         self._scale = 1.0
         self._is_last = True
@@ -244,14 +245,14 @@ class FlatAdapter:
 
     def forward(self, batch: Any, is_last: bool) -> Tensor:
         self._is_last = is_last
-        if not is_last and hasattr(self._model, "lora_matrices"):  # more micro-batches will use the same matrices
+        if not is_last:  # more micro-batches will use the same matrices
             self._model.lora_matrices.keep()
         return self._model(batch)
 
     def backward(self, loss: Tensor, scale: float = 1.0) -> None:
         self._scale = scale
         (loss * scale).backward()
-        if self._is_last and hasattr(self._model, "lora_matrices"):
+        if self._is_last:
             self._model.lora_matrices.release()
 
     def step(self, lr: float) -> float | None:

@@ -10,7 +10,6 @@ from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
 from raft_fast.model.attention import gather_rows
 from raft_fast.model.fast_path import Kernels, switch_on
-from raft_fast.model.lora import JoinedMatrices
 from raft_fast.model.scoring import FusedHead, ScoringModel, is_plain_head, logprobs_of
 
 _HEAD_PARTS = 8  # a fixed number, since sharded ranks must call the head equally often
@@ -40,7 +39,6 @@ class PackedModel(ScoringModel):
         super().__init__(adapted, family, kernels, image_cache_bytes)
         head = self.stock.get_output_embeddings()
         self.head = FusedHead(head) if is_plain_head(head) else AdaptedHead(head)
-        self.lora_matrices = JoinedMatrices()
         switch_on(self.stock, family, kernels, self.patches, self.lora_matrices)
 
     def forward(self, batch: PackedBatch) -> Tensor:

@@ -16,7 +16,8 @@ from benchmarks.step_results import OURS
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this would be the real check")
 def test_the_rehearsal_runs_every_rival_that_a_cpu_can(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark would measure nothing
-    stages = "step", "profile", "gpu-tests", "step-rest", "loss-rest"  # the others differ from these in a flag
+    # The other stages differ from these in a flag.
+    stages = "step", "commands-fp8", "generation", "profile", "gpu-tests", "step-rest", "loss-rest"
     command = [sys.executable, "-m", "benchmarks.gpu_check", tmp_path, "--only", *stages]
     result = subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + (tmp_path / "check.log").read_text()[-6000:]
@@ -35,7 +36,14 @@ def test_the_rehearsal_runs_every_rival_that_a_cpu_can(tmp_path, monkeypatch):
     for rival in ("Padded RAFT", "Padded RAFT with Liger", "Flat varlen RAFT"):
         assert steps[rival]["first_step"] == pytest.approx(steps["raft_fast"]["first_step"], rel=1e-4)
     assert "| `aten::mm` |" in (tmp_path / "profile.md").read_text()
-    assert len(list(tmp_path.iterdir())) == 8
+    assert steps["raft_fast --quantize fp8"]["first_step"][0] == pytest.approx(
+        steps["raft_fast"]["first_step"][0], 0.05
+    )
+
+    commands = json.loads((tmp_path / "commands-tiny-fp8.json").read_text())
+    assert 0 < commands["train"]["planned_gb"] < commands["train"]["peak_gb"] and commands["eval"]["rows"] == 2
+    assert json.loads((tmp_path / "generation-tiny-none.json").read_text())["raft_fast"]["tokens_per_second"] > 0
+    assert len(list(tmp_path.iterdir())) == 10
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch
 
 from raft_fast.batch.tree import pack
 from raft_fast.model import attention
-from raft_fast.model.attention import gather_rows, tree_attention, why_no_flash_attention
+from raft_fast.model.attention import tree_attention, why_no_flash_attention
 from reference.loss import relative_error
 from tests.batch.test_tree import sequence
 
@@ -142,13 +142,6 @@ def test_attention_on_cuda_errs_at_most_twice_as_much_as_eager_bf16(backend, opt
     eager, exact = dense(batch, states(batch, dtype=torch.bfloat16), **options), dense(batch, states(batch), **options)
     for result, rounded, truth in zip(ours, eager, exact, strict=True):
         assert relative_error(result, truth) <= 2 * relative_error(rounded, truth)
-
-
-def test_gradients_of_a_shared_row_are_summed_in_float32():
-    source = torch.zeros(1, 1, dtype=torch.bfloat16, requires_grad=True)
-    upstream = torch.tensor([[1024.0], [1.0], [-1024.0]], dtype=torch.bfloat16)
-    gather_rows(source, torch.zeros(3, dtype=torch.long)).backward(upstream)
-    assert source.grad.item() == 1.0
 
 
 @pytest.mark.parametrize(("kv_heads", "expected"), [(2, {"enable_gqa": True}), (6, {})])

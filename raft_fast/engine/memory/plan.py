@@ -20,6 +20,7 @@ from raft_fast.engine.memory.footprint import Footprint
 from raft_fast.engine.ranks import Ranks, ranks_on_this_node
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family
+from raft_fast.model.generate import is_out_of_memory
 
 MOST_TOKENS = {"cuda": 8192, "cpu": 2048}  # in a micro-batch, for a model as wide as the 7B
 _7B_WIDTH = 3584
@@ -216,6 +217,6 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise UserError(f"out of memory. Try, in this order: {advice}") from None

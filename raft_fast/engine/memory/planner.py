@@ -168,10 +168,6 @@ class Planner:
         return replace(found, ways_to_fit=tuple(ways))
 
 
-def least(value: float, ranks: Ranks) -> int:
-    return ranks.least(value)
-
-
 def plan_training(
     config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example], dtype: torch.dtype, ranks: Ranks
 ) -> MemoryPlan:
