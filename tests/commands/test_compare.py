@@ -15,10 +15,13 @@ from raft_fast.commands.comparison import rows as comparison_rows
 from raft_fast.commands.comparison.jobs import Pace
 from raft_fast.commands.comparison.rows import StoredSplit, read_splits
 from raft_fast.errors import UserError
+from raft_fast.evaluation.trained_on import record_training
 from raft_fast.model import load
 from raft_fast.model.vision import ImageFeatures
 from reference import tiny
-from tests.launching import flags, read_lines
+from tests.launching import ROOT, flags, read_lines
+from tests.release.commands_of_a6300dc import COMPARE
+from tests.release.stored import copy_of
 
 COLOURS = ["red", "tan"]
 
@@ -282,6 +285,24 @@ def test_training_rows_are_left_out_of_the_test(read, tmp_path):
     assert "9 of 11 test rows are training rows too" in found.warnings[-1]
     with pytest.raises(UserError, match="every test row is a training row"):
         read(beta=1, test_data=tmp_path / "train.jsonl")
+
+
+def test_so_are_the_rows_that_the_starting_adapter_trained_on(read, tiny_model, tmp_path):
+    adapter = shutil.copytree(tiny_model("llama")[1], tmp_path / "adapter")
+    record_training(adapter, read().rows.splits["test"][:3])
+    assert [row.question for row in read(adapter=adapter).rows.splits["test"]] == ["Test 3?"]
+
+
+def test_the_releases_comparison_takes_other_test_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(copy_of("a6300dc", tmp_path))
+    shutil.copy(ROOT / "launch/recipes/paper.yaml", ".")
+    more = write(tmp_path / "more.jsonl", rows("Test", 7))
+    given = COMPARE.replace("test.jsonl", str(more)).split()[1:]
+    comparison = compare.read_comparison(parse("compare", [*given, "--output", "comparison"]))
+    comparison.folder.claim()
+    unfinished = comparison.folder.unfinished(comparison.jobs)
+    assert len(read_lines(comparison.config.rows_file("test"))) == 7
+    assert [job.run.seed for job in unfinished if job.trains] == [1, 1]
 
 
 @pytest.mark.parametrize(

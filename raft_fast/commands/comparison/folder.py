@@ -151,15 +151,15 @@ class ComparisonFolder:
         return had_validation != self._config.needs_validation
 
     def claim(self) -> None:
-        """Writes the record and the rows. A report that is about other settings goes."""
+        """Writes the rows and the record. A report that is about other settings goes."""
         folder = self._config.output
         if not self.continues(read_record(self._config)):
             report = [folder / "report.md", folder / "results.csv", *folder.glob("*.png")]
             OUTPUTS.remove(*filter(OUTPUTS.wrote, report))
-        self._save()
         for split, rows in self._rows.splits.items():
             with OUTPUTS.replacing(self._config.rows_file(split)) as partial:
                 write_examples(partial, rows)
+        self._save()  # last, since an earlier release's rows are known as ours by its record
 
     def _save(self) -> None:
         content = json.dumps(self._record.model_dump(mode="json", exclude_none=True), indent=2)

@@ -20,6 +20,7 @@ from raft_fast.data.reading import (
 )
 from raft_fast.data.splitting import Splits, split_rows
 from raft_fast.errors import UserError
+from raft_fast.evaluation.trained_on import read_trained_on
 from raft_fast.inputs import ModelFit, task_to_train_from
 from raft_fast.objectives import OBJECTIVES
 
@@ -123,9 +124,14 @@ def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[s
     return rows
 
 
-def _without_leaks(splits: Splits, warnings: list[str]) -> Splits:
-    """Leaves out the test rows that are training rows, and the validation rows that are test rows."""
+def _without_leaks(splits: Splits, config: CompareConfig, warnings: list[str]) -> Splits:
+    """Leaves out the test rows that are training rows, here or of --adapter, and the validation rows that are test rows."""
     test = _without_prompts_of(splits.test, splits.train)
+    earlier = read_trained_on(config.adapter)
+    if earlier and test:
+        test = [row for row, is_seen in zip(test, earlier.has_seen(test), strict=True) if not is_seen]
+        if not test:
+            raise UserError(f"--adapter {config.adapter} trained on every test row; give other rows as --test-data")
     if not test:
         raise UserError(
             "every test row is a training row, so a verdict would only measure memory; give other rows as "
@@ -167,6 +173,6 @@ def read_splits(
     splits = _with_stored_split(given, config, stored) if stored else _with_held_out(given, config)
     warnings: list[str] = []
     training = _trained_by_all(splits.train, config, warnings)
-    splits = _without_leaks(Splits(training, splits.validation, splits.test), warnings)
+    splits = _without_leaks(Splits(training, splits.validation, splits.test), config, warnings)
     by_name = {"train": splits.train, "validation": splits.validation, "test": splits.test}
     return Rows(by_name, warnings, fit.encoder_for(splits.train))
