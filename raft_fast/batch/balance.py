@@ -37,7 +37,7 @@ class Size(NamedTuple):
 def size_of(sequences: Sequence[TokenSequence], sharing: Sharing) -> Size:
     """Returns the size of one example, given its sequences."""
     prefix: tuple[int, ...] = ()
-    reply_lengths = []
+    reply_lengths: list[int] = []
     padded_lengths = []
     for sequence in sequences:
         if sharing != "none" and len(sequence.reply) and not any(reply_lengths):
