@@ -210,9 +210,7 @@ class ChatTemplate:
             self.source = f'{source}{{{{ {literal} if add_generation_prompt and not {name} else "" }}}}'
             if self.prompt_end(thinking=False) != self.prompt_end(thinking=True):
                 return
-        raise UserError(
-            f"the chat template overrides {self.switch}, so its thought stays open; {OTHER_TEMPLATE}"
-        )
+        raise UserError(f"the chat template overrides {self.switch}, so its thought stays open; {OTHER_TEMPLATE}")
 
     def _rendered_marks(self) -> ThoughtMarks | None:
         """Returns the marks that the template writes when a message has a thought, or None if it leaves that out."""
