@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from raft_fast.batch.task import TemplateOptions
 from raft_fast.commands.comparison.conclusion import conclude
 from raft_fast.commands.comparison.folder import ComparisonFolder, read_record, stored_split
 from raft_fast.commands.comparison.jobs import FIRST_STEPS, Job, Pace, describe_plan, jobs_of
@@ -24,7 +23,9 @@ from raft_fast.commands.comparison.settings import (
 from raft_fast.commands.eval import evaluate
 from raft_fast.commands.train import train
 from raft_fast.config import TrainConfig
+from raft_fast.data.trained import task_in
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.files import exclusive_lock
 from raft_fast.inputs import Inputs, ModelFit, check_packages, inputs_of
 from raft_fast.judge import Matcher, load_matcher
@@ -53,6 +54,16 @@ class Comparison:
         inputs = inputs_of(run, self.rows.splits["train"], held_out, self.rows.encoder, "the training rows")
         return replace(inputs, matcher=self.matcher)  # as it was when its fingerprint was taken
 
+    def evaluation_inputs(self, job: Job, config: EvalConfig) -> Inputs:
+        encoder = self.rows.encoder
+        if job.run and job.run.full_fine_tuning:  # an encoder says which model to load
+            encoder = ModelFit(config, encoder.task).encoder
+        elif job.run is None and config.adapter:
+            own = task_in(config.adapter)
+            if own and own.template.framing != encoder.task.template.framing:  # it is asked as it was trained
+                encoder = ModelFit(config, encoder.task.model_copy(update={"template": own.template})).encoder
+        return Inputs([], self.rows.splits[job.split], self.matcher, encoder)
+
 
 def _rows_and_folder(config: CompareConfig) -> tuple[Rows, ComparisonFolder]:
     """Reads the rows as the stored comparison did, if these settings go on with it."""
@@ -63,9 +74,8 @@ def _rows_and_folder(config: CompareConfig) -> tuple[Rows, ComparisonFolder]:
         folder.continues(stored)
         return rows, folder
 
-    template = TemplateOptions(framing=stored.template.framing, date=stored.template.date)
     split = stored_split(config) if stored.is_from_earlier_release else None
-    rows = read_splits(config, template, split)
+    rows = read_splits(config, stored.template, split)
     folder = ComparisonFolder(config, rows)
     if not folder.continues(stored):
         rows = read_splits(config)
@@ -128,10 +138,7 @@ class _Worker:
     def _evaluate(self, job: Job, is_first: bool) -> None:
         comparison = self._comparison
         config = evaluation_config(comparison.config, job.run, job.split)
-        encoder = comparison.rows.encoder
-        if job.run and job.run.full_fine_tuning:  # an encoder says which model to load
-            encoder = ModelFit(config, encoder.task).encoder
-        inputs = Inputs([], comparison.rows.splits[job.split], comparison.matcher, encoder)
+        inputs = comparison.evaluation_inputs(job, config)
         likelihoods = comparison.config.scores_likelihoods(job.split)
         started = time.perf_counter()
         metrics = evaluate(config, inputs, self._ranks, self._show_progress, likelihoods, self._resident)

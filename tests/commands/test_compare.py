@@ -293,7 +293,7 @@ def test_so_are_the_rows_that_the_starting_adapter_trained_on(read, tiny_model, 
     assert [row.question for row in read(adapter=adapter).rows.splits["test"]] == ["Test 3?"]
 
 
-def test_the_releases_comparison_takes_other_test_rows(tmp_path, monkeypatch):
+def test_a_releases_comparison_takes_other_test_rows_and_its_adapter_is_asked_as_trained(tmp_path, monkeypatch):
     monkeypatch.chdir(copy_of("a6300dc", tmp_path))
     shutil.copy(ROOT / "launch/recipes/paper.yaml", ".")
     more = write(tmp_path / "more.jsonl", rows("Test", 7))
@@ -303,6 +303,11 @@ def test_the_releases_comparison_takes_other_test_rows(tmp_path, monkeypatch):
     unfinished = comparison.folder.unfinished(comparison.jobs)
     assert len(read_lines(comparison.config.rows_file("test"))) == 7
     assert [job.run.seed for job in unfinished if job.trains] == [1, 1]
+
+    anew = parse("compare", [*given, "--output", "new", "--adapter", "comparison/runs/sft/seed-0/adapter"])
+    comparison = compare.read_comparison(anew)
+    inputs = [comparison.evaluation_inputs(job, anew) for job in (comparison.jobs[0], comparison.jobs[-1])]
+    assert [each.encoder.task.template.framing for each in inputs] == ["prompt", "template"]
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[s
 
 
 def _without_leaks(splits: Splits, config: CompareConfig, warnings: list[str]) -> Splits:
-    """Leaves out the test rows that are training rows, here or of --adapter, and the validation rows that are test rows."""
+    """Leaves out the test rows that the runs or --adapter train on, and the validation rows that are test rows."""
     test = _without_prompts_of(splits.test, splits.train)
     earlier = read_trained_on(config.adapter)
     if earlier and test:
