@@ -302,12 +302,15 @@ def draft_of(
     row = _Row(fields, roles, used, notes)
     messages, reply, choices = row.prompt()
     row.check_supported(has_reply=bool(reply))
-    (chosen_prompt, positives), (rejected_prompt, negatives) = _replies(*row["positives"]), _replies(*row["negatives"])
+    chosen_prompt, positives = _replies(*row["positives"])
+    rejected_prompt, negatives = _replies(*row["negatives"])
     if row.column("negatives") in _REJECTED_BESIDE_REPLY and negatives and not positives:
-        chosen_prompt, positives = messages, ((reply or row.direct_answer()).whole,)
+        chosen_prompt = messages
+        positives = ((reply or row.direct_answer()).whole,)
     if chosen_prompt and rejected_prompt and chosen_prompt != rejected_prompt:
         raise UserError("the chosen and the rejected conversation differ before their last turn")
-    messages, generations = chosen_prompt or messages, row.generations()
+    messages = chosen_prompt or messages
+    generations = row.generations()
     written, answer_field = row.answer(reply, positives) if needs_answer else (Reply(""), None)
     answer = written.text
     if written.thought and not positives:

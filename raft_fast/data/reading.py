@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +23,9 @@ logger = logging.getLogger(__name__)
 
 
 # Which split to read, where there are several and none is named.
-TRAINING, VALIDATION, TEST = ("train",), ("validation", "test"), ("test", "validation")
+TRAINING = ("train",)
+VALIDATION = ("validation", "test")
+TEST = ("test", "validation")
 
 RowCheck = Callable[[Example], object]  # raises a UserError for a row that it refuses
 
@@ -55,10 +56,14 @@ class ReadResult:
         return f"{len(self.bad):,} of the {len(self.good) + len(self.bad):,} rows of {self.name}"
 
     def listing(self, in_full: bool) -> list[str]:
+        """Returns a line for each bad row, or for the first of them."""
+        lines = [str(row) for row in self.bad]
         is_one_fault = not self.good and len({row.cause for row in self.bad}) == 1  # of the file, not of its rows
-        listed = self.bad[: 1 if is_one_fault else None if in_full else MOST_LISTED]
-        more = "the same for every other row" if is_one_fault else "more, which `raft-fast check` lists"
-        return [*map(str, listed), *([f"... and {more}"] if len(listed) < len(self.bad) else [])]
+        if is_one_fault and len(lines) > 1:
+            return [lines[0], "... and the same for every other row"]
+        if len(lines) > MOST_LISTED and not in_full:
+            return [*lines[:MOST_LISTED], "... and more, which `raft-fast check` lists"]
+        return lines
 
 
 def describe_paths(paths: Sequence[Path]) -> str:
@@ -94,23 +99,26 @@ def _inspected(image: Path | str) -> ImageFile | str:
         return str(error)
 
 
-def _with_images(parsed_rows: Iterator[ParsedRow | BadRow]) -> Iterator[Example | BadRow]:
+def _with_found_images(row: ParsedRow, known: dict[Path | str, ImageFile | str]) -> Example | BadRow:
+    found = [known[image] for image in row.images]
+    causes = [cause for cause in found if isinstance(cause, str)]
+    if causes:
+        return BadRow(row.example.source, "; ".join(causes))
+    if not found:
+        return row.example
+    return replace(row.example, images=tuple(file for file in found if isinstance(file, ImageFile)))
+
+
+def _with_images(rows: Sequence[ParsedRow | BadRow]) -> Iterator[Example | BadRow]:
     """Each image is decoded once, on as many threads as help, and only its size and digest are kept."""
     known: dict[Path | str, ImageFile | str] = {}
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-        while batch := list(islice(parsed_rows, _ROWS_AT_ONCE)):
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            batch = rows[start : start + _ROWS_AT_ONCE]
             new = {image for row in batch if isinstance(row, ParsedRow) for image in row.images if image not in known}
             known.update(zip(new, threads.map(_inspected, new), strict=True))
-            for parsed in batch:
-                if isinstance(parsed, BadRow):
-                    yield parsed
-                    continue
-                found = [known[image] for image in parsed.images]
-                if causes := [cause for cause in found if isinstance(cause, str)]:
-                    yield BadRow(parsed.example.source, "; ".join(causes))
-                else:
-                    images = tuple(file for file in found if isinstance(file, ImageFile))
-                    yield replace(parsed.example, images=images) if images else parsed.example
+            for row in batch:
+                yield row if isinstance(row, BadRow) else _with_found_images(row, known)
 
 
 def open_part(part: Part, config: DataConfig, needs_answers: bool = True, as_released: bool = False) -> list[DataFile]:
@@ -132,7 +140,7 @@ def open_part(part: Part, config: DataConfig, needs_answers: bool = True, as_rel
 def _checked_source(path: Path, file: DataFile, config: DataConfig, check_row: RowCheck | None) -> ReadResult:
     reading = ReadResult(str(path), [], [])
     n_filled = 0
-    for row in _with_images(iter(file.parsed)):
+    for row in _with_images(file.parsed):
         if config.filled_traces == "drop" and isinstance(row, Example) and row.filled_traces:
             n_filled += len(row.filled_traces)
             row = row.without_filled_traces
@@ -220,14 +228,15 @@ def describe_overlap(training: Sequence[Example], held_out: Sequence[Example]) -
     images = {image: row for row in training for image in row.images}
     same_prompt, same_image = [], []
     for row in held_out:
-        if twin := prompts.get(prompt_identity(row)):
-            same_prompt.append((row, twin))
-        elif twin := next(filter(None, map(images.get, row.images)), None):
-            same_image.append((row, twin))
-    findings = [
-        f"{len(pairs):,} of {len(held_out):,} held-out rows {what} a training row, "
-        f"such as {pairs[0][0].source} and {pairs[0][1].source}"
-        for what, pairs in (("ask the same as", same_prompt), ("share an image with", same_image))
-        if pairs
-    ]
+        seen_images = [image for image in row.images if image in images]
+        if prompt_identity(row) in prompts:
+            same_prompt.append((row, prompts[prompt_identity(row)]))
+        elif seen_images:
+            same_image.append((row, images[seen_images[0]]))
+    findings = []
+    for what, pairs in (("ask the same as", same_prompt), ("share an image with", same_image)):
+        if pairs:
+            row, twin = pairs[0]
+            count = f"{len(pairs):,} of {len(held_out):,} held-out rows"
+            findings.append(f"{count} {what} a training row, such as {row.source} and {twin.source}")
     return "; ".join(findings) or None

@@ -93,7 +93,7 @@ class RowReader:
         draft.images = self._images(record, draft.images)  # now, so that no embedded image stays in memory
         if self.file_options.as_released:
             draft.other_answers = ()
-        elif draft.other_answers and "other_answers" not in roles.column_of:
+        elif draft.other_answers and roles.column_of.get("reference") == "answers":
             self._notes["rows have differing answers, of which the commonest is the label"] += 1
         return draft
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from raft_fast.data.canonical import write_examples
 from raft_fast.config import DataConfig
+from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import TEST, Part, read_data_set, read_examples
 from raft_fast.errors import UserError
 
