@@ -34,8 +34,10 @@ class Settings(pydantic.BaseModel):
         """A recipe has no shell to expand `~`."""
         if isinstance(value, tuple):
             return tuple(cls._expand_home(each, field) for each in value)
-        if isinstance(value, Path) or (value and field.field_name in ("model", "teacher", "matcher")):
-            return type(value)(os.path.expanduser(value))  # noqa: PTH111 (Path's raises for a name such as ~$a.xlsx)
+        if isinstance(value, Path):
+            return Path(os.path.expanduser(value))  # noqa: PTH111 (Path's own raises for a name such as ~$a.xlsx)
+        if value and field.field_name in ("model", "teacher", "matcher"):
+            return os.path.expanduser(value)  # noqa: PTH111
         return value
 
 
@@ -51,11 +53,15 @@ Encoding = Annotated[str | None, pydantic.AfterValidator(_check_encoding)]
 
 
 def _as_paths(value: Any) -> Any:
-    return [value] if isinstance(value, str | Path) else value
+    if isinstance(value, str | Path):
+        return [value]
+    return value
 
 
 def _as_written(paths: tuple[Path, ...]) -> str | list[str]:
-    return str(paths[0]) if len(paths) == 1 else [str(path) for path in paths]
+    if len(paths) == 1:
+        return str(paths[0])
+    return [str(path) for path in paths]
 
 
 # One or more. In a recipe, one may stand without a list around it.
@@ -97,7 +103,7 @@ class ModelConfig(Settings):
     chat_template: Path | None = None
     """A Jinja file to use in place of the model's, or the adapter's, own chat template."""
     instruction: str = "First reason step-by-step, then answer."
-    """What the prompt of a trace has that the prompt of the answer lacks. Empty for none."""
+    """Added to the question in the prompt of a trace, and not in the prompt of the answer. Empty for none."""
     instruction_position: Literal["after", "before"] = "after"
     """Where the instruction goes. After the question, the prompts share the question too."""
     max_image_tokens: PositiveInt = 1280
@@ -232,7 +238,10 @@ class ObjectiveConfig(Settings):
 
     @property
     def objective_beta(self) -> float:
-        return OBJECTIVES[self.objective].beta if self.beta is None else self.beta
+        """`beta` if it is set, and else the objective's usual one."""
+        if self.beta is None:
+            return OBJECTIVES[self.objective].beta
+        return self.beta
 
     def in_steps(self, n_rows: int) -> Self:
         """Returns these settings with any `epochs` over so many rows turned into `steps`."""

@@ -170,7 +170,8 @@ def extended(tmp_path_factory, tiny_model):
     odd = shutil.copytree(vision, root / "odd")
     (odd / "config.json").write_text(json.dumps(read(odd / "config.json") | {"is_odd": True}))
     data = ["--data", "traces.jsonl", "--max-image-tokens", "4"]
-    gemma = ["--model", tiny_model("gemma2")[0], "--data", tiny.write_rows(root, tiny.rows([[]]), "one.jsonl")]
+    (root / "one.jsonl").write_text(json.dumps(tiny.rows([[]])[0]))
+    gemma = ["--model", tiny_model("gemma2")[0], "--data", root / "one.jsonl"]
     printed = run_apart(
         root,
         [0, "eval", *gemma, "--no-generate", "--no-startup-check", "--layer-kernels", "triton", "--output", "capped"],
