@@ -1,4 +1,6 @@
-"""Argument checks. Those on a tensor's values never make the host wait for a GPU."""
+"""Checks the arguments of the fused loss. No check of a tensor's values makes the host wait for a GPU."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +12,7 @@ _SHARDING_HOOKS = "deepspeed.", "torch.distributed.fsdp."  # they only gather we
 
 
 def check_values(condition: Tensor, message: str) -> None:
-    """Raises at once on a CPU, and as a device-side assertion on a GPU."""
+    """Fails unless `condition` is true everywhere: by ValueError on a CPU, and by a device-side assertion on a GPU."""
     if condition.device.type == "cpu":
         if not condition.all():
             raise ValueError(message)
@@ -19,7 +21,8 @@ def check_values(condition: Tensor, message: str) -> None:
 
 
 def check_targets(targets: Tensor, vocabulary: int, ignore_index: int) -> None:
-    is_valid = (targets == ignore_index) | ((targets >= 0) & (targets < vocabulary))
+    is_in_vocabulary = (targets >= 0) & (targets < vocabulary)
+    is_valid = is_in_vocabulary | (targets == ignore_index)
     check_values(is_valid, f"targets must lie in [0, {vocabulary}) or be {ignore_index}")
 
 
@@ -44,9 +47,10 @@ def check_indices(name: str, tensor: Tensor, device: torch.device) -> None:
 
 
 def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None) -> None:
-    floats = (
-        {"hidden": hidden, "weight": weight} if bias is None else {"hidden": hidden, "weight": weight, "bias": bias}
-    )
+    """Checks the types, shapes, dtypes and devices of the head's inputs."""
+    floats = {"hidden": hidden, "weight": weight}
+    if bias is not None:
+        floats["bias"] = bias
     check_tensors(targets=targets, **floats)
     if weight.ndim != 2 or weight.numel() == 0:
         raise ValueError(f"weight must be [vocabulary, hidden size], not {list(weight.shape)}. {_SHARDED}")
@@ -61,26 +65,36 @@ def check_head(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | N
             raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
         if tensor.device != hidden.device:
             raise ValueError(f"{name} is on {tensor.device}, but hidden is on {hidden.device}")
-        if forward_ad.unpack_dual(tensor).tangent is not None:  # an operator would drop it, and the result be 0
+        # A custom operator would drop the tangent, and give a derivative of 0.
+        if forward_ad.unpack_dual(tensor).tangent is not None:
             raise RuntimeError("the fused loss has no forward-mode derivative, so no jvp or jacfwd; use backward")
     check_indices("targets", targets, hidden.device)
 
 
 def check_first_derivative() -> None:
-    """Called in a backward pass, where gradients are enabled only by `create_graph`."""
+    """Refuses `create_graph=True`, which is the only thing that enables gradients in a backward pass."""
     if torch.is_grad_enabled():
         raise RuntimeError("the fused loss has no second derivative, so it cannot be used with create_graph=True")
 
 
-def skipped_hook(head: nn.Module) -> str | None:
-    """The name of a hook on the head, or of a replacement of its `forward`, that reading its weight would skip."""
-    tables = head._forward_pre_hooks, head._forward_hooks, head._backward_pre_hooks, head._backward_hooks
-    hooks = [hook for table in tables for hook in table.values()]
-    # Not `head.forward`, whose `__func__` torch.compile cannot see.
-    forward, wrapper = head.__dict__.get("forward"), getattr(head, "_hf_hook", None)
+def _replaced_forward(head: nn.Module) -> Any:
+    """Returns what was assigned to `head.forward` in place of its class's method, or None."""
+    forward = head.__dict__.get("forward")  # not `head.forward`, whose `__func__` torch.compile cannot see
+    wrapper = getattr(head, "_hf_hook", None)
     if type(wrapper).__name__ == "AlignDevicesHook":  # accelerate's, which only moves tensors between devices
         forward = getattr(head, "_old_forward", forward)
-    if forward and getattr(forward, "__func__", None) is not type(head).forward:
+    if getattr(forward, "__func__", None) is type(head).forward:
+        return None
+    return forward
+
+
+def skipped_hook(head: nn.Module) -> str | None:
+    """Returns the name of a hook or a replaced `forward` that the fused loss would skip, or None."""
+    hooks: list[Any] = []
+    for table in (head._forward_pre_hooks, head._forward_hooks, head._backward_pre_hooks, head._backward_hooks):
+        hooks.extend(table.values())
+    forward = _replaced_forward(head)
+    if forward is not None:
         hooks.append(forward)
     for hook in hooks:
         if not str(getattr(hook, "__module__", "")).startswith(_SHARDING_HOOKS):
@@ -89,13 +103,17 @@ def skipped_hook(head: nn.Module) -> str | None:
 
 
 def linear_parameters(head: nn.Module, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias of a head that computes nothing else. A LoRA layer's `weight` would leave its adapter out."""
+    """Returns the weight and the bias of a plain linear head, and refuses any other.
+
+    A LoRA layer has a `weight` too, but using it would leave the adapter out.
+    """
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         raise TypeError(
             f"weight must be a tensor or a plain torch.nn.Linear, not {type(head).__module__}.{type(head).__name__}. "
             "A head with LoRA, quantisation or a wrapper cannot be fused"
         )
-    if hook := skipped_hook(head):
+    hook = skipped_hook(head)
+    if hook:
         raise ValueError(
             f"the head has a hook or a replaced forward ({hook}), which the fused loss would skip. "
             "Remove it; or, if it changes nothing, pass the head's weight and bias"

@@ -27,19 +27,23 @@ def checked_arguments(
     if scratch_bytes is not None and not (isinstance(scratch_bytes, int) and scratch_bytes > 0):
         raise ValueError(f"scratch_bytes must be a positive integer or None, not {scratch_bytes!r}")
     if not hidden.is_meta and torch.is_autocast_enabled(hidden.device.type):
-        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))  # the weight follows, a tile at a time
+        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))  # the weight is cast tile by tile
     elif weight.dtype != hidden.dtype:
         raise TypeError(f"weight is {weight.dtype} but hidden is {hidden.dtype}; cast one of them, or use autocast")
-    softcap = None if softcap is None else float(softcap)
-    skip_ignored = hidden.is_cpu if skip_ignored is None else skip_ignored
+    if softcap is not None:
+        softcap = float(softcap)
+    if skip_ignored is None:
+        skip_ignored = hidden.is_cpu
     return hidden, HeadOptions(float(logit_scale), softcap, ignore_index, skip_ignored, scratch_bytes, backend)
 
 
 def logprobs_of_rows(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: HeadOptions
 ) -> Tensor:
-    """[N, H] -> [N], for checked arguments."""
-    return logprobs(hidden, weight, bias, targets, *options, hidden.requires_grad and torch.is_grad_enabled())[0]
+    """Returns the targets' log-probabilities [N] for `hidden` [N, H]. The arguments must have been checked."""
+    with_hidden_gradient = hidden.requires_grad and torch.is_grad_enabled()
+    values, _, _, _ = logprobs(hidden, weight, bias, targets, *options, with_hidden_gradient)
+    return values
 
 
 def token_logprobs(
@@ -55,7 +59,7 @@ def token_logprobs(
     scratch_bytes: int | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
-    """The log-probability of each target under `softmax(logits)`, without building the logits.
+    """Returns the log-probability of each target under `softmax(logits)`, without building the logits.
 
     `logits = logit_scale * (hidden @ weight.T + bias)`, then `softcap * tanh(logits / softcap)` if a cap is given.
 
@@ -65,8 +69,8 @@ def token_logprobs(
         targets: [...] token ids, already shifted.
         skip_ignored: leave ignored rows out of the products. To count them the host must wait for a GPU,
             so the default does it only on a CPU.
-        scratch_bytes: bounds the memory beyond the tensors of tokens x H. By default 256 MiB on a GPU, else 16 MiB.
-        backend: "auto" is "cublas" on Hopper and Blackwell, "triton" on other cards, and "torch" elsewhere.
+        scratch_bytes: bounds the memory other than [tokens, H] tensors. By default 256 MiB on a GPU, else 16 MiB.
+        backend: "auto" is "cublas" on Hopper and Blackwell, "triton" on other NVIDIA GPUs, and "torch" elsewhere.
             The first two take CPU tensors under TRITON_INTERPRET=1.
 
     Returns:
@@ -75,6 +79,6 @@ def token_logprobs(
     hidden, options = checked_arguments(
         hidden, weight, targets, bias, logit_scale, softcap, ignore_index, skip_ignored, scratch_bytes, backend
     )
-    return logprobs_of_rows(hidden.reshape(-1, hidden.shape[-1]), weight, bias, targets.flatten(), options).view(
-        targets.shape
-    )
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    values = logprobs_of_rows(rows, weight, bias, targets.flatten(), options)
+    return values.view(targets.shape)

@@ -15,7 +15,7 @@ Reward = Literal["log_odds", "mean_logprob"]
 
 
 class RAFTLossOutput(NamedTuple):
-    """The five losses carry gradients. Columns of the [B, 3] figures are y, z+ and z-."""
+    """The five losses carry gradients. Columns of the [B, 3] tensors are y, z+ and z-."""
 
     loss: Tensor  # sft_loss + beta * reasoning_loss
     sft_loss: Tensor  # mean of sft_losses
@@ -32,21 +32,23 @@ class RAFTLossOutput(NamedTuple):
 
     @property
     def prefers_positive(self) -> Tensor:
-        """[B] the indicator of Eq. 6; a tie is a miss."""
+        """[B] whether z+ has a higher mean log-probability than z- (Eq. 6). False for a tie."""
         return self.has_pair & (self.mean_logprobs[:, 1] > self.mean_logprobs[:, 2])
 
 
 def loss_from_logprobs(
     logprobs: Tensor, scored: Tensor, cu_seqlens: Tensor, beta: float, reward: Reward, backend: str
 ) -> RAFTLossOutput:
-    """Eq. 10 from token log-probabilities [N], of which those marked in `scored` [N] count."""
+    """Returns the loss of Eq. 10 from token log-probabilities [N]. Only the tokens marked in `scored` [N] count."""
     if reward not in ("log_odds", "mean_logprob"):
         raise ValueError(f"reward must be 'log_odds' or 'mean_logprob', not {reward!r}")
     log_odds = reward == "log_odds"
     sft_losses, reasoning_losses, means, lengths, _ = example_terms(logprobs, scored, cu_seqlens, log_odds, backend)
     n_examples = max(sft_losses.shape[0], 1)
-    sft, reasoning = sft_losses.sum() / n_examples, reasoning_losses.sum() / n_examples
-    return RAFTLossOutput(sft + beta * reasoning, sft, reasoning, sft_losses, reasoning_losses, means, lengths)
+    sft = sft_losses.sum() / n_examples
+    reasoning = reasoning_losses.sum() / n_examples
+    loss = sft + beta * reasoning
+    return RAFTLossOutput(loss, sft, reasoning, sft_losses, reasoning_losses, means, lengths)
 
 
 def raft_loss(
@@ -65,7 +67,7 @@ def raft_loss(
     scratch_bytes: int | None = None,
     backend: Backend = "auto",
 ) -> RAFTLossOutput:
-    """The RAFT loss of B packed examples. The head's keywords are those of `token_logprobs`.
+    """Returns the RAFT loss of B packed examples. The head's keywords are those of `token_logprobs`.
 
     Args:
         hidden: [N, H] the states that predict y, z+ and z- of example 0, then of example 1, and so on.
@@ -84,16 +86,21 @@ def raft_loss(
     hidden, options = checked_arguments(
         hidden, weight, targets, bias, logit_scale, softcap, ignore_index, skip_ignored, scratch_bytes, backend
     )
-    # A compiled graph sends zeros through the outputs that are not used, which would have the tiles recomputed anyway.
-    if weight.requires_grad and torch.is_grad_enabled() and not (hidden.is_meta or torch.compiler.is_compiling()):
+    trains_head = weight.requires_grad and torch.is_grad_enabled()
+    # A compiled graph sends zero gradients through unused outputs, so `TrainedHead` would recompute its tiles anyway.
+    if trains_head and not hidden.is_meta and not torch.compiler.is_compiling():
         log_odds = reward == "log_odds"
-        logprobs, zero = TrainedHead.apply(hidden, weight, bias, targets, cu_seqlens, beta, log_odds, options)
+        arguments = hidden, weight, bias, targets, cu_seqlens, beta, log_odds, options
+        logprobs, gradient_carrier = TrainedHead.apply(*arguments)
     else:
-        logprobs, zero = logprobs_of_rows(hidden, weight, bias, targets, options), None
+        logprobs = logprobs_of_rows(hidden, weight, bias, targets, options)
+        gradient_carrier = None
     output = loss_from_logprobs(logprobs, targets != ignore_index, cu_seqlens, beta, reward, backend)
-    if zero is None:
+    if gradient_carrier is None:
         return output
-    return output._replace(loss=zero + output.sft_loss.detach() + beta * output.reasoning_loss.detach())
+    # The carrier is 0, and has the gradient of the whole loss. The two terms add only their values.
+    loss = gradient_carrier + output.sft_loss.detach() + beta * output.reasoning_loss.detach()
+    return output._replace(loss=loss)
 
 
 class FusedLinearRAFTLoss(nn.Module):
@@ -112,14 +119,20 @@ class FusedLinearRAFTLoss(nn.Module):
         backend: Backend = "auto",
     ) -> None:
         super().__init__()
-        self.beta, self.reward, self.backend = beta, reward, backend
-        self.logit_scale, self.softcap, self.ignore_index = logit_scale, softcap, ignore_index
-        self.skip_ignored, self.scratch_bytes = skip_ignored, scratch_bytes
+        self.beta = beta
+        self.reward = reward
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.ignore_index = ignore_index
+        self.skip_ignored = skip_ignored
+        self.scratch_bytes = scratch_bytes
+        self.backend = backend
 
     def forward(
         self, hidden: Tensor, weight: Tensor | nn.Module, labels: Tensor, *, bias: Tensor | None = None
     ) -> RAFTLossOutput:
-        """
+        """Returns the RAFT loss of B padded examples.
+
         Args:
             hidden: [3B, T, H] the rows are y, z+ and z- of example 0, then of example 1, and so on.
             weight: [V, H] the head's weight, or the head itself: its bias then comes along, and LoRA on it is refused.
@@ -135,11 +148,13 @@ class FusedLinearRAFTLoss(nn.Module):
             raise ValueError(f"labels must be {list(hidden.shape[:2])} to match hidden, not {list(labels.shape)}")
         targets = torch.full_like(labels, self.ignore_index)
         targets[:, :-1] = labels[:, 1:]
+        n_sequences, length, _ = hidden.shape
+        cu_seqlens = torch.arange(n_sequences + 1, device=hidden.device) * length
         return raft_loss(
             hidden.flatten(0, 1),
             weight,
             targets.flatten(),
-            torch.arange(len(hidden) + 1, device=hidden.device) * hidden.shape[1],
+            cu_seqlens,
             beta=self.beta,
             reward=self.reward,
             bias=bias,

@@ -1,4 +1,7 @@
-"""What the head's two Triton kernels share: one block's product, handed out as strips of logits."""
+"""Triton functions that the head's two kernels share: one block of the matrix product, as strips of logits.
+
+A strip is `STRIP` adjacent columns of a block.
+"""
 
 import triton
 import triton.language as tl
@@ -13,10 +16,12 @@ _COLUMN_MULTIPLE = tl.constexpr(COLUMN_MULTIPLE)
 
 @triton.jit
 def _split(block: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Returns the block's strips, from left to right."""
     if block.shape[1] == STRIP:
         return (block,)
     else:
-        left, right = tl.split(tl.permute(tl.reshape(block, (block.shape[0], 2, block.shape[1] // 2)), (0, 2, 1)))
+        halves = tl.reshape(block, (block.shape[0], 2, block.shape[1] // 2))
+        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
         return _split(left) + _split(right)
 
 
@@ -33,10 +38,10 @@ def block_product(
     BLOCK_COLUMNS: tl.constexpr,
     BLOCK_HIDDEN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, ...]]:
-    """This program's rows, the index of its first strip, and the strips of `hidden @ weight.T` in float32.
+    """Returns this program's rows, the index of its first strip, and its strips of `hidden @ weight.T` in float32.
 
-    They are read from `product_ptr`, unless that is None. Its rows are padded to a multiple of `COLUMN_MULTIPLE`.
-    Otherwise, rows and columns past the edge repeat the last one. So no load needs a mask.
+    If `product_ptr` is given, the product is read from there; its rows are padded to `COLUMN_MULTIPLE`. Otherwise it
+    is computed here. Rows and columns past the edge then repeat the last one, so that no load needs a mask.
     """
     # Programs sweep all rows for `group_size` blocks of the weight, which stay in L2, before they take the next.
     column_block, row_block = tl.swizzle2d(
@@ -46,17 +51,21 @@ def block_product(
     columns = column_block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     read_rows = tl.minimum(rows, n_rows - 1).to(tl.int64)[:, None]
     if product_ptr is not None:
-        product = tl.load(scratch_row(product_ptr, read_rows, tl.cdiv(n_columns, _COLUMN_MULTIPLE)) + columns[None, :])
+        row_ptrs = scratch_row(product_ptr, read_rows, tl.cdiv(n_columns, _COLUMN_MULTIPLE))
+        product = tl.load(row_ptrs + columns[None, :])
         product = tl.where(columns[None, :] < n_columns, product, 0.0)
     else:
         depth = tl.arange(0, BLOCK_HIDDEN)
         hidden_ptrs = hidden_ptr + read_rows * HIDDEN + depth[None, :]
-        weight_ptrs = weight_ptr + tl.minimum(columns, n_columns - 1).to(tl.int64)[None, :] * HIDDEN + depth[:, None]
+        read_columns = tl.minimum(columns, n_columns - 1).to(tl.int64)[None, :]
+        weight_ptrs = weight_ptr + read_columns * HIDDEN + depth[:, None]
         product = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
         for start in range(0, HIDDEN, BLOCK_HIDDEN):
-            hidden, weight = tl.load(hidden_ptrs + start), tl.load(weight_ptrs + start)
+            hidden = tl.load(hidden_ptrs + start)
+            weight = tl.load(weight_ptrs + start)
             product = tl.dot(hidden, weight, product, input_precision="ieee")  # float32 stays float32, not TF32
-    return rows, column_block * (BLOCK_COLUMNS // STRIP), _split(product)
+    first_strip = column_block * (BLOCK_COLUMNS // STRIP)
+    return rows, first_strip, _split(product)
 
 
 @triton.jit
@@ -69,7 +78,10 @@ def strip_logits(
     logit_scale: float,
     softcap: float,
 ) -> tl.tensor:
-    """A `softcap` of 0 is none. Options are branches, not variants, so one compiled and tuned kernel serves all."""
+    """Applies the bias, the scale and the soft cap to a strip of the product. A `softcap` of 0 means no cap.
+
+    These are run-time branches, so that one compiled and tuned kernel serves every model.
+    """
     logits = product
     if has_bias != 0:
         logits += tl.load(bias_ptr + tl.minimum(columns, n_columns - 1))[None, :]
@@ -82,16 +94,19 @@ def strip_logits(
 
 @triton.jit
 def scratch_row(scratch_ptr: tl.tensor, rows: tl.tensor, scratch_multiples: int) -> tl.tensor:
-    """The row stride comes as a count of multiples, which proves its alignment to the compiler."""
+    """Returns a pointer to the start of each row.
+
+    The row stride is given in units of `COLUMN_MULTIPLE`, so that the compiler knows that the rows are aligned.
+    """
     return scratch_ptr + rows.to(tl.int64) * scratch_multiples * _COLUMN_MULTIPLE
 
 
 @triton.jit
 def store_strip(
-    row_ptrs: tl.tensor, columns: tl.tensor, real: tl.tensor, values: tl.tensor, logits: tl.tensor, softcap: float
+    row_ptrs: tl.tensor, columns: tl.tensor, row_mask: tl.tensor, values: tl.tensor, logits: tl.tensor, softcap: float
 ) -> None:
-    """Stores `values` times the slope of the soft cap at `logits`, in the rows marked `real`."""
+    """Stores `values` times the slope of the soft cap at `logits`, in the rows of `row_mask`."""
     if softcap > 0:
         tanh = logits * (1 / softcap)
         values *= 1 - tanh * tanh
-    tl.store(row_ptrs[:, None] + columns[None, :], values.to(row_ptrs.dtype.element_ty), mask=real[:, None])
+    tl.store(row_ptrs[:, None] + columns[None, :], values.to(row_ptrs.dtype.element_ty), mask=row_mask[:, None])

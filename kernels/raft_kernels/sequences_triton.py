@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from raft_kernels.sequences_torch import HIGHEST_MEAN
+from raft_kernels.sequences_torch import HIGHEST_MEAN, empty_terms
 
 _HIGHEST_MEAN = tl.constexpr(HIGHEST_MEAN)
 _BLOCK_TOKENS = 256
@@ -12,7 +12,7 @@ _BLOCK_TOKENS = 256
 
 @triton.jit
 def _one_minus_exp(x: tl.tensor) -> tl.tensor:
-    """-expm1(x) for x <= 0. A series, because the interpreter has no libdevice."""
+    """Returns -expm1(x) for x <= 0. Near 0 it is a Taylor series, since the interpreter has no libdevice."""
     near = tl.maximum(x, -0.25)
     series = 1 + near / 2 * (1 + near / 3 * (1 + near / 4 * (1 + near / 5 * (1 + near / 6 * (1 + near / 7)))))
     return tl.where(x > -0.25, -near * series, 1 - tl.exp(x))
@@ -20,15 +20,17 @@ def _one_minus_exp(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log1p(x: tl.tensor) -> tl.tensor:
+    """Returns log(1 + x) for x >= 0, likewise."""
     series = x * (1 - x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5 - x / 6)))))
     return tl.where(x < 0.1, series, tl.log(1 + x))
 
 
 @triton.jit
 def _bounds(cu_seqlens_ptr: tl.tensor, sequence: tl.tensor, n_tokens: int) -> tuple[tl.tensor, tl.tensor]:
-    """A sequence's span, cut to the tokens that exist so that bad offsets touch no other memory."""
-    start = tl.load(cu_seqlens_ptr + sequence)
-    return tl.maximum(start, 0), tl.minimum(tl.load(cu_seqlens_ptr + sequence + 1), n_tokens)
+    """Returns a sequence's start and end, clamped so that bad offsets cannot cause an access out of bounds."""
+    start = tl.maximum(tl.load(cu_seqlens_ptr + sequence), 0)
+    end = tl.minimum(tl.load(cu_seqlens_ptr + sequence + 1), n_tokens)
+    return start, end
 
 
 @triton.jit(do_not_specialize=["n_tokens"])
@@ -45,7 +47,7 @@ def _terms_kernel(
     LOG_ODDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program an example. Lanes 0, 1 and 2 hold y, z+ and z-; a fourth pads them to a power of two."""
+    """One program for each example. Lanes 0, 1 and 2 hold y, z+ and z-; a fourth pads them to a power of two."""
     example = tl.program_id(0)
     lanes = tl.arange(0, 4)
     sums = tl.zeros((4,), tl.float32)
@@ -55,19 +57,21 @@ def _terms_kernel(
         while start < end:
             tokens = start + tl.arange(0, BLOCK)
             scored = tl.load(scored_ptr + tokens, mask=tokens < end, other=0) != 0
-            sums += tl.where(lanes == lane, tl.sum(tl.load(logprobs_ptr + tokens, mask=scored, other=0.0), 0), 0.0)
-            lengths += tl.where(lanes == lane, tl.sum(scored.to(tl.float32), 0), 0.0)
+            is_this_lane = lanes == lane
+            logprobs = tl.load(logprobs_ptr + tokens, mask=scored, other=0.0)
+            sums += tl.where(is_this_lane, tl.sum(logprobs, 0), 0.0)
+            lengths += tl.where(is_this_lane, tl.sum(scored.to(tl.float32), 0), 0.0)
             start += BLOCK
 
     means = sums / tl.maximum(lengths, 1.0)
     rewards = means
     reward_slopes = 1 / tl.maximum(lengths, 1.0)  # d reward / d token
     if LOG_ODDS:  # Eq. 9
-        held = means > _HIGHEST_MEAN
-        rewards = tl.where(held, _HIGHEST_MEAN, means)
+        is_clamped = means > _HIGHEST_MEAN
+        rewards = tl.where(is_clamped, _HIGHEST_MEAN, means)
         complement = _one_minus_exp(rewards)
         rewards -= tl.log(complement)
-        reward_slopes = tl.where(held, 0.0, reward_slopes / complement)
+        reward_slopes = tl.where(is_clamped, 0.0, reward_slopes / complement)
 
     is_trace = (lanes == 1) | (lanes == 2)
     signs = tl.where(lanes == 1, 1.0, -1.0)
@@ -96,7 +100,7 @@ def _token_gradients_kernel(
     n_tokens: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program a sequence: all its scored tokens get the same gradient."""
+    """One program for each sequence. All its scored tokens get the same gradient."""
     sequence = tl.program_id(0)
     example = sequence // 3
     upstream = tl.where(
@@ -113,7 +117,7 @@ def _token_gradients_kernel(
 
 def example_terms(logprobs: Tensor, scored: Tensor, cu_seqlens: Tensor, log_odds: bool) -> tuple[Tensor, ...]:
     n_examples = len(cu_seqlens) // 3
-    terms = tuple(logprobs.new_empty(shape) for shape in [(n_examples,)] * 2 + [(n_examples, 3)] * 3)
+    terms = empty_terms(logprobs, n_examples)
     _terms_kernel[(n_examples,)](logprobs, scored, cu_seqlens, *terms, len(scored), log_odds, _BLOCK_TOKENS)
     return terms
 

@@ -1,4 +1,4 @@
-"""What the two back ends work on: one tile of the logits, and the sums that run along the vocabulary."""
+"""What every back end works on: one tile of the logits, and the running sums of an online softmax."""
 
 from dataclasses import dataclass
 
@@ -24,17 +24,18 @@ class Tile:
 
 @dataclass(frozen=True)
 class RunningSums:
-    """Sums over a row's *rivals*, the tokens other than its target, in the tiles seen so far. All float32.
+    """Sums over each row's non-target tokens, in the tiles seen so far. All float32.
 
     Leaving the target out keeps every digit of 1 - p as p nears 1, where log-odds are most sensitive.
     A token's slope is the derivative of the soft cap at its logit, and 1 without a cap.
     """
 
-    shift: Tensor  # [R] in nats; grows so that no exponential overflows
-    mass: Tensor  # [R] sum of exp(z - shift)
+    shift: Tensor  # [R] subtracted from the logits; it grows so that no exponential overflows
+    sum_exp: Tensor  # [R] sum of exp(z - shift)
     weighted: Tensor | None  # [R, H] sum of exp(z - shift) * slope * weight; None when no gradient is wanted
     target_logit: Tensor  # [R] written by the tile that holds the target
 
     def __getitem__(self, rows: slice) -> "RunningSums":
+        """Returns views of these rows."""
         weighted = None if self.weighted is None else self.weighted[rows]
-        return RunningSums(self.shift[rows], self.mass[rows], weighted, self.target_logit[rows])
+        return RunningSums(self.shift[rows], self.sum_exp[rows], weighted, self.target_logit[rows])

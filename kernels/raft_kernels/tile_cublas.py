@@ -20,8 +20,10 @@ def bytes_per_logit(tile: Tile) -> float:
 
 
 def _product(tile: Tile) -> Tensor:
-    padded = tile.hidden.new_empty(len(tile.hidden), round_up(len(tile.weight), COLUMN_MULTIPLE), dtype=torch.float32)
-    float32_product(tile.hidden, tile.weight.T, out=padded[:, : len(tile.weight)])
+    """Returns `hidden @ weight.T` in float32, with its rows padded to `COLUMN_MULTIPLE`."""
+    n_columns = len(tile.weight)
+    padded = tile.hidden.new_empty(len(tile.hidden), round_up(n_columns, COLUMN_MULTIPLE), dtype=torch.float32)
+    float32_product(tile.hidden, tile.weight.T, out=padded[:, :n_columns])
     return padded
 
 
@@ -29,5 +31,5 @@ def accumulate(tile: Tile, sums: RunningSums, scratch: Tensor | None) -> None:
     tile_triton.accumulate(tile, sums, scratch, _product(tile))
 
 
-def logit_gradients(tile: Tile, rival_logsumexp: Tensor, row_scale: Tensor, scratch: Tensor) -> None:
-    tile_triton.logit_gradients(tile, rival_logsumexp, row_scale, scratch, _product(tile))
+def logit_gradients(tile: Tile, nontarget_logsumexp: Tensor, row_scale: Tensor, scratch: Tensor) -> None:
+    tile_triton.logit_gradients(tile, nontarget_logsumexp, row_scale, scratch, _product(tile))

@@ -29,7 +29,8 @@ def _logits(tile: Tile, out: Tensor) -> Tensor | None:
         out *= tile.logit_scale
     if tile.softcap is None:
         return None
-    slope = out.div_(tile.softcap).tanh_().square().neg_().add_(1)
+    out.div_(tile.softcap).tanh_()
+    slope = out.square().neg_().add_(1)  # 1 - tanh^2, in one new tile
     out *= tile.softcap
     return slope
 
@@ -37,38 +38,45 @@ def _logits(tile: Tile, out: Tensor) -> Tensor | None:
 def _replace_targets(tile: Tile, values: Tensor, replacement: Tensor | float) -> tuple[Tensor, Tensor]:
     """Overwrites each row's target in `values`. Returns which rows have it in this tile, and what stood there."""
     columns = tile.targets.clamp(0, values.shape[1] - 1)
-    here = columns == tile.targets
+    has_target = columns == tile.targets
     previous = values.gather(1, columns[:, None])[:, 0]
-    values.scatter_(1, columns[:, None], torch.where(here, replacement, previous)[:, None])
-    return here, previous
+    replaced = torch.where(has_target, replacement, previous)
+    values.scatter_(1, columns[:, None], replaced[:, None])
+    return has_target, previous
 
 
-def _exp_below(logits: Tensor, shift: Tensor) -> Tensor:
-    return torch.threshold_(logits.sub_(shift[:, None]), _UNDERFLOW_NATS, -torch.inf).exp_()
+def _shifted_exp(logits: Tensor, shift: Tensor) -> Tensor:
+    """Overwrites the logits with `exp(logits - shift)`, and returns them."""
+    logits.sub_(shift[:, None])
+    torch.threshold_(logits, _UNDERFLOW_NATS, -torch.inf)
+    return logits.exp_()
 
 
 def accumulate(tile: Tile, sums: RunningSums, scratch: Tensor | None) -> None:
-    """Adds the tile to `sums.mass`, and leaves `exp(z - shift) * slope` in `scratch` [R, C], if given."""
-    logits = scratch if scratch is not None else sums.mass.new_empty(len(tile.hidden), len(tile.weight))
+    """Adds the tile to `sums.sum_exp`, and leaves `exp(z - shift) * slope` in `scratch` [R, C], if given."""
+    logits = scratch
+    if logits is None:
+        logits = sums.sum_exp.new_empty(len(tile.hidden), len(tile.weight))
     slope = _logits(tile, logits)
-    here, target_logit = _replace_targets(tile, logits, -torch.inf)
-    sums.target_logit.copy_(torch.where(here, target_logit, sums.target_logit))
+    has_target, target_logit = _replace_targets(tile, logits, -torch.inf)
+    sums.target_logit.copy_(torch.where(has_target, target_logit, sums.target_logit))
 
     shift = torch.maximum(sums.shift, logits.amax(1))
     rescale = (sums.shift - shift).exp_()
     sums.shift.copy_(shift)
-    exponentials = _exp_below(logits, shift)
-    sums.mass.mul_(rescale).add_(exponentials.sum(1))
+    exponentials = _shifted_exp(logits, shift)
+    sums.sum_exp.mul_(rescale).add_(exponentials.sum(1))
     if sums.weighted is not None:
         sums.weighted.mul_(rescale[:, None])
-        if slope is not None:
-            exponentials *= slope
+    if scratch is not None and slope is not None:
+        exponentials *= slope
 
 
-def logit_gradients(tile: Tile, rival_logsumexp: Tensor, row_scale: Tensor, scratch: Tensor) -> None:
-    """Writes `row_scale * slope * (1 at the target, else -exp(z - rival_logsumexp))` to `scratch` [R, C]."""
+def logit_gradients(tile: Tile, nontarget_logsumexp: Tensor, row_scale: Tensor, scratch: Tensor) -> None:
+    """Writes `row_scale * slope * (1 at the target, else -exp(z - nontarget_logsumexp))` to `scratch` [R, C]."""
     slope = _logits(tile, scratch)
-    _replace_targets(tile, _exp_below(scratch, rival_logsumexp), -1.0)
+    _shifted_exp(scratch, nontarget_logsumexp)
+    _replace_targets(tile, scratch, -1.0)
     scratch *= -row_scale[:, None]
     if slope is not None:
         scratch *= slope

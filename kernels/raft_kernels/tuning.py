@@ -1,4 +1,4 @@
-"""The block shapes that the product kernels may use on each card, and the choice among them."""
+"""The block shapes that the product kernels may use on each GPU, and the choice among them."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,20 +33,24 @@ def card_of(device: torch.device) -> Card:
 
 
 def candidates(card: Card, dtype: torch.dtype) -> Sequence[Blocks]:
-    """The likeliest first. A test compiles each for its cards: it fits their shared memory and spills no register."""
+    """Returns the block shapes to time, the likeliest first. Each fits in shared memory and spills no register."""
     if dtype == torch.float32:
         return [Blocks(64, 64, 16, 8, 2)]
-    if card.major == 9:
-        # Two of the last kind share a multiprocessor, where one multiplies while the other exponentiates.
+    if card.major == 9:  # Hopper
+        # With the last shape two programs share a multiprocessor, so one multiplies while the other exponentiates.
         return [Blocks(128, 256, 64, 8, 3), Blocks(128, 256, 64, 8, 4), Blocks(64, 256, 32, 4, 5)]
-    if card.major == 10:
+    if card.major == 10:  # Blackwell
         return [Blocks(128, 256, 64, 8, 4), Blocks(128, 256, 64, 8, 3), Blocks(128, 128, 64, 8, 3)]
-    # These fit the 99 kB of shared memory on consumer cards.
+    # These fit the 99 kB of shared memory on consumer GPUs.
     return [Blocks(128, 256, 32, 8, 4), Blocks(128, 128, 64, 8, 3), Blocks(128, 64, 64, 4, 3)]
 
 
 def fastest(choices: Sequence[Blocks], run: Callable[[Blocks], Sequence[Tensor]]) -> Blocks:
-    """The fastest of those that give the very bits of the first, so that no result depends on a timing."""
+    """Returns the fastest of the shapes whose results equal the first's bit for bit, so no result depends on timing."""
     expected = run(choices[0])
-    equals = [blocks for blocks in choices if all(map(torch.equal, run(blocks), expected))] or choices[:1]
-    return min(equals, key=lambda blocks: do_bench(partial(run, blocks), return_mode="median"))
+    milliseconds = {}
+    for blocks in choices:
+        is_same = all(map(torch.equal, run(blocks), expected))
+        if is_same:
+            milliseconds[blocks] = do_bench(partial(run, blocks), return_mode="median")
+    return min(milliseconds, key=milliseconds.__getitem__, default=choices[0])

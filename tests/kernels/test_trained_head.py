@@ -50,6 +50,15 @@ def test_gradients_match_float64_however_they_arrive(backend, scratch_bytes, ski
         assert max(map(relative_error, gradients(ours, leaves), gradients(theirs, leaves))) < 2e-5
 
 
+def test_a_head_trains_on_frozen_hidden_states(backend):
+    leaves, targets = leaves_and_targets()
+    leaves[0].requires_grad_(False)
+    output = fused(leaves, targets, beta=1.0, softcap=9.0, backend=backend, scratch_bytes=ONE_GROUP)
+    loss = sum(plain(leaves, targets, softcap=9.0))
+    assert relative_error(output.loss, loss) < 1e-5
+    assert max(map(relative_error, gradients(output.loss, leaves[1:]), gradients(loss, leaves[1:]))) < 2e-5
+
+
 @pytest.mark.parametrize("spread", [FLAT, PEAKED])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_keeps_a_small_reasoning_term(backend, dtype, spread):
