@@ -67,6 +67,7 @@ class RAFTCollator:
         family = _family(stock_model(model), processing_class, self.config.max_image_tokens)
         self.encoder = SequenceEncoder(family, Task.of(self.config))
         self.sharing: Sharing = self.config.sharing
+        self.places_features = True  # False for a model that must be shown the pixels itself
         self.epoch = torch.zeros((), dtype=torch.long).share_memory_()  # so that persistent workers see it change
 
     def __call__(self, rows: Sequence[Any]) -> dict[str, Any]:
@@ -87,6 +88,6 @@ class RAFTCollator:
 
         packed = pack(sequences, self.sharing)
         family = self.encoder.family
-        if isinstance(family, VisionFamily) and family.places_features:
+        if isinstance(family, VisionFamily) and self.places_features:
             packed = replace(packed, pixels=load_pixels(family, packed.images))
         return {"imitated_tokens": torch.tensor(imitated_tokens), "packed": packed}

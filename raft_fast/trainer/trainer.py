@@ -170,6 +170,7 @@ class RAFTTrainer(Trainer):
         engine = start_on_loaded(self.model, config, self._collator.encoder, rows)
         self._scoring = engine.model
         self._collator.sharing = engine.sharing
+        self._collator.places_features = engine.spec.places_features
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         refusals.refuse_unscaled_float16(self)

@@ -15,8 +15,10 @@ import pytest
 from PIL import Image
 
 import raft_fast
+from raft_fast.batch.task import Task
 from raft_fast.cli import run_command
 from raft_fast.data.reading import read_examples
+from raft_fast.data.task import task_of
 from reference import tiny
 from tests.launching import RAFT_FAST, ROOT, flags
 
@@ -95,6 +97,14 @@ def test_images_choices_and_the_system_prompt_reach_the_teacher_and_the_output(s
     [before], [after] = read_examples(settings["data"]), read_examples(settings["output"])
     assert (after.images, after.choices, after.system) == (before.images, before.choices, before.system)
     assert (after.positives[0], len(after.positives), len(after.negatives)) == ("Mine.", 4, 3)
+
+
+def test_the_output_has_the_task_of_the_input(settings, tmp_path):
+    labels = ["positive", "negative", "neutral"]
+    (tmp_path / "films.csv").write_text("text,label\n" + "".join(f"Film {n}.,{x}\n" for n, x in enumerate(labels)))
+    assert sample(settings | {"data": tmp_path / "films.csv", "question": "Mood?"}) == 0
+    task = task_of(read_examples(settings["output"]), Task())
+    assert (task.question, task.choices) == ("Mood?", tuple(sorted(labels)))
 
 
 def test_earlier_turns_reach_the_teacher_and_tell_two_rows_apart(server, settings, tmp_path):

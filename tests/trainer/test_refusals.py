@@ -52,10 +52,11 @@ def test_a_peft_method(tiny_model, config, name):
 
 def test_kernels_are_chosen_on_the_training_device_where_trainer_would_move_the_model_later(tiny_model):
     """As under DeepSpeed. The meta device stands for a GPU."""
+    trainer = trainer_of(tiny_model("llama"), ROWS, {"startup_check": False})
+    trainer.place_model_on_device = False
     with (
         mock.patch.object(hf.TrainingArguments, "device", torch.device("meta")),
-        mock.patch.object(hf.TrainingArguments, "place_model_on_device", False),
         mock.patch("raft_fast.trainer.trainer.start_on_loaded") as start,
     ):
-        trainer_of(tiny_model("llama"), ROWS)
+        trainer._choose_kernels(trainer.train_dataset)
     assert start.call_args.args[0].device.type == "meta"
