@@ -34,7 +34,10 @@ _REPEATS = 4
 def _started(config: TrainConfig, inputs: Inputs, ranks: Ranks) -> tuple[Engine, Loader]:
     engine = start(config, inputs.encoder, inputs.training, ranks, {})
     engine.model.train()
-    return engine, Loader(inputs.encoder, inputs.training, config, engine.sharing, engine.plan.micro_batch_tokens)
+    tokens = engine.plan.micro_batch_tokens
+    places_features = engine.spec.places_features
+    loader = Loader(inputs.encoder, inputs.training, config, engine.sharing, tokens, places_features=places_features)
+    return engine, loader
 
 
 def gradients(engine: Engine, step: StepInputs, config: TrainConfig, weights: list[tuple[float, float]]) -> Tensor:

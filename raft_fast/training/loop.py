@@ -153,6 +153,7 @@ def train_steps(
         engine.plan.ranks_in_lockstep,
         cached_images,
         reference.sums if reference else None,
+        places_features=engine.spec.places_features,
     )
     return _timed_steps(engine, loader, steps, config)
 
