@@ -73,7 +73,7 @@ def _agrees_with_letter(words: str, own: str, choices: Sequence[str], is_new_sen
     elif is_new_sentence and not re.match(r"(?i)\W*(?:or|and)\b", words):
         return choice_in_claim(claim, choices, "") in (own, None)
     named, rest = _choices_in(claim, choices)
-    if re.match(r"\W*(?:is|was|can|does|has|fails)\b", rest):  # the letter is a sentence's subject
+    if re.match(r"\W*(?:(?:is|was|can|fails|[a-z]+ed)\b|[a-z]+[^\Ws]s \w)", rest):  # the letter is a sentence's subject
         return stands_alone("", rest.lstrip(_NAMED), "")
     return named <= {own, None} and not DOUBT.search(rest)
 

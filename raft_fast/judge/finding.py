@@ -54,7 +54,7 @@ _LEAD_IN = re.compile(
 )
 # What follows a lead-in: displayed mathematics, or else a line with any lettered options right below it.
 _AFTER_LEAD_IN = re.compile(
-    r"(?:[\s:]|\*\*(?=\s)|\}(?=\s*\n|[\s:]*[\w\\$-])|\\\](?=\s*\n)|```\w*\n|as follows)*+"
+    r"(?:[\s:,]|\*\*(?=\s)|\}(?=\s*\n|[\s:]*[\w\\$-])|\\\](?=\s*\n)|```\w*\n|as follows)*+"
     r"(?P<answer>\\\[[\s\S]{0,500}?\\\]|\$\$[\s\S]{0,500}?\$\$|.*(?:\n[-* ]*\(?[B-Z][.):] .*)*)"
 )
 # Words just before a mark that make it no statement: "I wonder what the answer is", "another possible answer is".
@@ -77,7 +77,7 @@ _NEW_QUESTION = re.compile(
 )
 # The space between two sentences. "B. school" and "3. step" go on after their full stop.
 _BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])(?<!^[A-Z\d]\.)(?<!\*[A-Z]\.)[\"')*]*+ ++(?=[A-Z(*\"])|\n|(?<=。)", re.M)
-_PICKS = re.compile(r"(?i)(?!.*\b(?:you|hope|luck)\b).*\b(?:correct|answer|best|only|most|choose|pick|go with)\b")
+_PICKS = re.compile(r"(?i)(?!.*\b(?:you|hope|luck)\b).*\b(?:correct|answer|best|only|most|choose|pick|go with|so)\b")
 _LETTER_OR_NUMBER = re.compile(r"[*($]*+(?:[A-Z](?:[.):] .*)?|-?\d[\d,./]*+%?)[*).$]*")
 _LIST_ITEM = re.compile(r"\n[-* ]{0,9}\(?[A-Z\d][.):] ")
 # What shows that the reasoning goes on after a conclusion, or turns against it.
@@ -165,12 +165,12 @@ def _final_statement(text: str) -> Statement | None:
 
 def find_statement(reply: str) -> Statement | None:
     """Returns the final answer's statement. One inside a closed thought counts only if nothing follows the thought."""
-    thought, conclusion = split_thought(reply)
-    if _THOUGHT_START.search(_THOUGHT_END.split(thought)[-1]):
-        return None
     own = _NEW_QUESTION.split(reply)[0]
-    if _THOUGHT_START.search(reply, len(own)) and find_statement(own):  # the new question has a thought of its own
+    if _THOUGHT_START.search(reply, len(own)) and find_statement(own):  # a new question with a thought of its own
         return find_statement(own)
+    if _THOUGHT_START.search(_THOUGHT_END.split(reply)[-1]):
+        return None
+    thought, conclusion = split_thought(reply)
     offset = len(thought) if conclusion else 0
     found = _final_statement(_NEW_QUESTION.split(reply[offset:])[0]) or _final_statement(reply[offset:])
     return found and found._replace(start=found.start + offset, end=found.end + offset)
@@ -196,7 +196,7 @@ def _conclusion(text: str, follows_thought: bool) -> str | None:
         if THEREFORE.match(sentence) or (_LETTER_OR_NUMBER.fullmatch(sentence) and not is_listed and not n_later):
             return sentence
         if _PICKS.match(sentence):
-            return sentence.rpartition(", but ")[2]
+            return re.split(", (?:but|so) ", sentence)[-1]
         if _GOES_ON.search(sentence):
             return sentence if follows_thought and not n_later else None
     return None

@@ -27,12 +27,13 @@ _VERBS = _stems(
 _LINKS = _stems(
     """a an the to in at on of for with that like us so therefore thus hence overall then finally total conclusion
     summary about approximately approx roughly around exactly just simply only clearly definitely probably most likely
-    option choice letter"""
+    option choice letter equal indeed"""
 )
 _HARMLESS = (_VERBS | _LINKS) | _stems(
     """i we you he she it they there this these his her its their them my our your here now all altogether each every
-    per left more answer correct right best final result number amount value price sum appropriate suitable accurate
-    image picture photo shown present question rounded nearest profit old long tall wide away square cubic"""
+    per left more answer correct right best final result number amount value price sum solution appropriate suitable
+    accurate image picture photo shown present question rounded nearest profit old long tall wide away
+    square cubic remaining place way thing reason"""
 )
 # Words that deny, bound or hedge. Not even the question or a noun's place makes them harmless.
 DOUBT = re.compile(
@@ -42,16 +43,15 @@ DOUBT = re.compile(
     r"|oder|ou|или)\b|n't\b|\?|[或不多半十百]|以[上下]|未満|이[상하]",
     re.IGNORECASE,
 )
-_PLURAL = re.compile(r"\w+[^\Wsui]s|people|children|\w*men|teeth|mice|sheep|fish|deer|geese|dice|[\u3040-\ud7af]+")
+_PLURAL = re.compile(r"\w+[^\Wsu]s|people|children|\w*men|teeth|mice|sheep|fish|deer|geese|dice|[\u3040-\ud7af]+")
 _CHANGES_A_NUMBER = re.compile(
-    rf"(?:{'|'.join(NUMBER_WORDS)}|dozen|hundred|thousand|\w+illion|lakh|crore|fif|eigh|nin|twelf|\w+tie)(?:th)?s?"
-    r"|squared|cubed|halves|thirds?|quarters|tops|losses|debts|\w+wards|and|to|point|\W*\d.*|\W+"
+    rf"(?:{'|'.join(NUMBER_WORDS)}|dozen|hundred|thousand|\w+illion|lakh|crore|fif|eigh|nin|twelf)(?:th)?s?|\w+tieths?"
+    r"|squared|cubed|halves|thirds?|quarters|tops|losses|debts|\w+wards|and|to|it|point|\W*\d.*|\W+"
 )
-
 THEREFORE = re.compile(r"(?i)\W*+(?:so|therefore|thus|hence|overall|in (?:conclusion|summary|total)|this means)\b[*,]*")
 # Where an answer ends and its explanation begins: at a reason, or at the end of a sentence or a line.
 _EXPLANATION = re.compile(
-    r"(?:,| -|—)? \(?(?:because|since|as it|as they|as this|given that|due to|which)\b|[,\uff0c]?因为"
+    r"(?:,| -|—)? \(?(?:because|since|as (?:it|they|this|the)|given that|due to|which)\b|[,\uff0c]?因为"
     r"|(?:[,;]| -| ?—) ?(?:as|so|where|it|they|this|that|there|he|she|we)\b"
     r"|(?<!\b[SfM][tr])(?<!\bsq)(?<!\bapprox)[.!][*\"]* |。|\n"
 )
@@ -63,9 +63,9 @@ def split_explanation(answer: str) -> tuple[str, str]:
     opening = THEREFORE.match(answer)
     end = _EXPLANATION.search(answer, opening.end() if opening else 1)
     explanation = answer[end.end() :].strip() if end else ""
-    is_prose = re.search(r"[^\W\d]{2}[ .!,]|[=。]", explanation)
     goes_on = re.match(r"(?i)\W*(?:or|maybe|perhaps|unless|not)\b", explanation)
-    if not end or not is_prose or goes_on or (end[0].endswith("which") and DOUBT.search(explanation)):
+    is_denied = DOUBT.search(" ".join(re.findall(r", which (?:is|was|can be) (\w+ ?\w*)", answer)))
+    if not end or goes_on or is_denied or not re.search(r"[^\W\d]{2}[ .!,]|[=。]", answer[end.start() :]):
         return plain(answer), ""
     return plain(answer[: end.start()]), explanation
 
@@ -77,7 +77,7 @@ def has_verb(text: str) -> bool:
 def without_lead(claim: str, question: str) -> str:
     """Returns the claim without harmless opening words: "So the film shows a fracture" gives "fracture"."""
     known = _HARMLESS | _stems(question)
-    words = claim.split()
+    words = re.sub(r"^(?:Based on|Given|Judging)[^,]{1,80}, ", "", claim).split()
     stems = ["so", *map(stem, words)]  # so that the first word has a link before it
     start = 0
     for place, word in enumerate(words[:-1], start=1):
@@ -110,8 +110,8 @@ def are_counted_things(words: list[str], question: str, is_one: bool) -> bool:
         return False
     known = _HARMLESS | _stems(question)
     for place, word in enumerate(words):
-        is_noun_phrase = any(map(_PLURAL.fullmatch, words[place : place + 2]))  # the noun, or its adjective
-        is_singular = (is_one and place == 0) or words[place - 1 : place] in (["per"], ["each"], ["every"])
+        is_noun_phrase = any(map(_PLURAL.fullmatch, words[place : place + 3]))  # the noun, or an adjective
+        is_singular = (is_one and place == 0) or words[place - 1 : place] in (["per"], ["each"], ["every"], ["of"])
         if not (stem(word) in known or is_noun_phrase or is_singular):
             return False
     return True

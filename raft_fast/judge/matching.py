@@ -11,13 +11,12 @@ from raft_fast.judge.quantities import equal_in_value, is_mathematics
 from raft_fast.judge.text import differs_in_a_symbol, mentions, normalise, plain
 
 _LONGEST = 2000  # characters of an answer that are read, unless the whole is the label
-
 _YES = "yes|true|是的?|对|正确|はい|예|네|sí|oui|ja|sim|да"
 _NO = "no|false|否|不是|不对|错误?|いいえ|아니[요오]|non|nein|não|нет"
 # A yes or a no that stands alone, or opens a sentence. "No idea", "yes and no" and "yes, if" are neither.
 _YES_OR_NO = re.compile(
     rf"(?:(?P<yes>{_YES})|{_NO})(?:$|(?:[,.;:!。]| [-(—]| (?=(?:it|they|he|she|we|you|there|that|this|the|because)\b))"
-    rf"(?! ?(?:or|but|if|only|unless|maybe|and no|and yes|(?:{_YES}|{_NO})$)\b))"
+    rf"(?! ?(?:but )?(?:or|if|only|not really|unless|maybe|and no|and yes|(?:{_YES}|{_NO})$)\b))"
 )
 _LETTERS_LABEL = re.compile(r"\(?[A-J]\)?(?:(?:, ?| and |、)[A-J])*")  # the options stand in the question's text
 _LETTER_LIST = re.compile(r"\(?[A-Z](?:(?:[ ,;&、()]|\band\b|和)*+[A-Z])*+\)?")  # "A, C", "A and C", "AC"
@@ -107,7 +106,9 @@ def _match(prediction: str, label: str, question: str) -> bool | None:
         return None if said is None and normalise(prediction) != "maybe" else said == _yes_or_no(label)
     if not is_mathematics(label):
         return _match_name(prediction, claim, label, question)
-    verdict = equal_in_value(prediction if is_mathematics(prediction) else claim, label, question)
+    verdict = equal_in_value(prediction, label, question)
+    if verdict is None:
+        verdict = equal_in_value(claim, label, question)
     return None if verdict is False and mentions(explanation, label) else verdict  # "6, which makes 42 in all"
 
 

@@ -11,7 +11,6 @@ from raft_fast.judge.symbolic import equal_expressions
 from raft_fast.judge.text import DIGITS, plain, with_digits
 
 _LONGEST = 400  # characters of a formula
-
 # A row for each kind of measure. Each unit has its names, and its size in the row's first unit.
 _MEASURES = """m meter metre 米 1, cm centimeter centimetre 厘米 0.01, millimeter 0.001, kilometer kilometre 公里 1000;
     in inch inches 1, ft foot feet 12, yd yard 36, mi mile 63360; oz ounce 1, lb lbs pound 16;
@@ -19,7 +18,8 @@ _MEASURES = """m meter metre 米 1, cm centimeter centimetre 厘米 0.01, millim
     s sec second 秒 1, min minute 分钟 60, h hr hrs hour 小时 3600, day 天 86400, week 604800; month 1, year 12;
     $ dollar usd 1, ¢ cent 0.01; € euro 1; £ 1; ¥ 1; ₹ 1; % percent 1; ° deg degree 度 1; rad radian 1;
     C celsius 1; F fahrenheit 1; K kelvin 1; W watt 1; V volt 1; A amp ampere 1; J joule 1; N newton 1; Ω ohm 1;
-    Hz 1; Pa 1; eV 1; mol 1; cal 1; atm 1; psi 1; mph 1; sq 1; am AM 1; pm PM 1"""
+    Hz 1; Pa 1; eV 1; mol 1; cal 1; atm 1; psi 1; mph 1; sq 1; am AM 1; pm PM 1; gal gallon 1; kWh 1; kcal 1;
+    rpm 1; bpm 1; KB 1; MB 1; GB 1; dB 1; ppm 1; hp 1; ha 1; cc 1; T tesla 1; H 1; Wb 1; bar 1; yen 1; yuan 1"""
 _PREFIXES = {"n": "1e-9", "μ": "1e-6", "m": "1e-3", "k": "1e3", "M": "1e6", "G": "1e9"}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALES |= {"万": 10**4, "亿": 10**8}
@@ -40,15 +40,14 @@ _TO_LATEX = (
     (r"^(-?)(\d+) (\d+)/(\d+)", r"\1(\2+\\frac{\3}{\4})"),  # 3 1/2
     (r"√ ?(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
     (r"(?<![\\A-Za-z])(sqrt|pi|a?(?:sin|cos|tan)h?|cot|csc|log|ln|exp)(?![A-Za-z])(?!(?<!pi)$)", r"\\\1"),
+    (r"(?<=\d) ?\\mu ?(?=[A-Zmgs]$)", " μ"),
     (r"\\sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
     (r"(\\(?:sin|cos|tan|cot|sec|csc)(?:\^\{?\d\}?)?) ?(?:\(([\d.]+) ?°\)|([\d.]+) ?°)", r"\1(\\frac{\2\3\\pi}{180})"),
     (r"(?<=\d) ?(?:\\times|\\cdot|[x*]) ?10\^(?:\{([-+]?\d{1,3})\}|([-+]?\d{1,3}))(?= ?[A-Za-z]|$)", r"e\1\2"),
-    (r"^[-+*/()\d\s.,$x]*\d\)? ?= ?(?=[^=]+$)", ""),  # the arithmetic in "2 * 3 = 6"
+    (r"^(?:[-+*/()\d .,$x=]|\\times|\\cdot|\\div)*\d\)? ?= ?(?=[-$\d.,/%]+(?: [^=]*)?$)", ""),  # the sum in "2+3 = 5"
 )
-_SYMBOLS = str.maketrans(
-    {"π": r"\pi ", "∞": r"\infty ", "\xd7": r"\times ", "·": r"\cdot ", "÷": "/", "±": r"\pm "}
-    | {"≤": r"\le ", "≥": r"\ge ", "\u222a": r"\cup "}
-)
+_COMMANDS = {"π": "pi", "∞": "infty", "\xd7": "times", "·": "cdot", "÷": "div", "±": "pm", "≤": "le", "≥": "ge"}
+_SYMBOLS = {ord(sign): f"\\{name} " for sign, name in [*_COMMANDS.items(), ("\u222a", "cup")]}
 _QUANTITY = re.compile(
     rf"""(?:(?P<variable>[A-Za-z])\ ?=\ ?(?=[$]?[-.\d]+(?:$|\ [A-Za-z][^=]*$)))?   # "x = 5" needs no algebra
         (?P<currency>[$€£¥₹])?\ ?
@@ -56,8 +55,8 @@ _QUANTITY = re.compile(
         (?:\ ?(?P<scale>{"|".join(_SCALES)})s?)?
         (?P<unit>
           (?: \ ?[%°¢$€£\u3040-\ud7af]                              # a sign, or a counter of East Asia: 5%, 7本
-            | (?<=[\d}}a-z)])\ \(?(?!and\b)[^\W\d_]{{3}}            # a word: 18 eggs
-            | (?:(?<=\d)\ |(?<=[\d}}])\ ?(?=\w\w))(?:{_SHORT_UNITS}|[ap]\.m|an?(?=\ \w\w))\b )   # a symbol: 3 m, 3km
+            | (?<=[\d}}a-z)])(?:\ \(?|/)(?!and\b)(?:[^\W\d_]{{3}}|is\b)  # a word: 18 eggs
+            | (?:(?:(?<=\d)|(?<=\\pi))\ |(?<=[\d}}])\ ?(?=\w\w))(?:{_SHORT_UNITS}|[ap]\.m|an?(?=\ \w\w))\b )  # 3 m, 3km
           (?:[^\W\d]|[ ,/.'()-]|\^\{{?-?\d\}}?)*+                   # more of it: km per hour, cm^2
         )?""",
     re.VERBOSE,
@@ -65,9 +64,7 @@ _QUANTITY = re.compile(
 _DECIMAL = re.compile(rf"[-+]?(?:{DIGITS})(?:[eE][-+]?\d{{1,3}})?")
 # LaTeX's commands, and the words that join several values: what is left must hold no word.
 _MATHEMATICAL_WORDS = re.compile(r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+|\b(?:and|or|infinity)\b")
-_WORD = re.compile(
-    r"[A-Za-z]{4}|(?:^| )[A-Za-z]{2,} [A-Za-z\d]|(?:^| )[A-Za-z]{3}(?: |$)|[^.]\. |[^\x20-\x7e°]|\?|\d[-+]$|a \$"
-)
+_WORD = re.compile(r"[A-Za-z]{4}|(?:^| )[A-Za-z]{2,}(?: [A-Za-z\d]|(?<=\w{3})(?: |$))|[^.]\. |[^ -~°]|\?|\d[-+]$|a \$")
 # Names that only look like arithmetic: C++, 737-800, DC-10, A320, a date, a version, a time of day.
 _CODE = re.compile(r"[A-Z]+[-+]+|\d+(?:-\d+)+|[A-Z]+[-/ ]?[A-Z]*-?\d[\w/ -]*|\d+([/.])\d+\1\d+|\d\d?:\d\d(?::\d\d)?")
 
@@ -82,7 +79,7 @@ class _Quantity(NamedTuple):
 
 def _read_quantity(answer: str) -> _Quantity | None:
     """Returns None for what is no number or formula."""
-    text = with_digits(plain(answer)[: _LONGEST + 1]).translate(_SYMBOLS)
+    text = with_digits(plain(answer)[:_LONGEST]).translate(_SYMBOLS)
     for pattern, replacement in _TO_LATEX:
         text = re.sub(pattern, replacement, " ".join(text.split()))
     parts = _QUANTITY.fullmatch(text)
@@ -141,7 +138,7 @@ def _may_be_read_as(one: _Quantity, other: _Quantity) -> bool:
     if number is not None and len(one.units) == 1 and not other.units:  # the question may name another unit
         base, size = one.units[0]
         return any(number * size == other_number * each for of_base, each in _UNITS.values() if of_base == base)
-    return bool(re.search(r"^[-\d.,]+ ?(?:[A-Za-z]{1,3}|!+)$|[<>=]|\\[lg]e", one.value))  # 5k, 3rd, 4!, or a bound
+    return bool(re.search(r"^[-\d.,]+ ?(?:[A-Za-z]{1,3}|k?\\Omega|!+|\(.*\))$|[<>=$]|\\[lg]e", one.value))  # 5k, 4!, >5
 
 
 def _factor(given: _Quantity, label: _Quantity, question: str) -> Fraction | None:

@@ -2,7 +2,6 @@
 
 A formula such as 9^{9^{9^9}} can take any time and memory inside one C call. math-verify's own time limit cannot
 interrupt that, and works on the main thread alone. Here the kernel ends the process, and the next call starts another.
-
 This file is also that process's script, so it imports nothing of ours.
 """
 
@@ -20,16 +19,10 @@ from contextlib import suppress
 from typing import Any
 
 CPU_SECONDS = 5.0  # for one comparison. It is processor time, so a busy machine gives the same verdicts.
-_MOST_BYTES = 2 * 2**30
 # A command that is no capital Greek letter, or else a capital symbol.
 _CAPITAL = re.compile(r"\\mathbb ?\{?\w|\\(?!Omega|Delta|Phi|Theta)[A-Za-z]+|(\\[A-Za-z]+|(?<!\d(?=E[-+]?\d))[A-Z])")
 
 _lock = threading.Lock()
-
-
-def _with_hats(formula: str) -> str:
-    """Puts a hat on each capital symbol, since math-verify takes R for r."""
-    return _CAPITAL.sub(lambda found: rf"\hat{{{found[1].lower()}}}" if found[1] else found[0], formula)
 
 
 def _values(formula: Any) -> list[Any]:
@@ -47,7 +40,8 @@ def _compare(answer: str, label: str, rounding: float) -> bool | None:
     # LaTeX alone, which a grammar reads. math-verify's reader of plain expressions hands text to Python's `eval`.
     tidying = LatexNormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
     latex = [LatexExtractionConfig(normalization_config=tidying)]
-    texts = _with_hats(answer), _with_hats(label)
+    # math-verify takes R for r, so each capital symbol gets a hat.
+    texts = [_CAPITAL.sub(lambda it: rf"\hat{{{it[1].lower()}}}" if it[1] else it[0], text) for text in (answer, label)]
     parsed = [parse(f"$${text}$$", latex, "no_fallback", "first_match", parsing_timeout=0) for text in texts]
     if not all(parsed):
         return None
@@ -70,7 +64,7 @@ def _serve() -> None:
     """Answers each line of input, a JSON list of `_compare`'s arguments and the time limit, with a line of JSON."""
     logging.disable()
     with suppress(ValueError):  # a lower limit is in force
-        resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (2 * 2**30, 2 * 2**30))  # 2 GB
     _compare("1+x", "x+1", 0)  # so that imports do not count against the first limit
     print("ready", flush=True)
     for line in sys.stdin:
@@ -88,8 +82,7 @@ def _worker(owner: int) -> subprocess.Popen[str] | None:
     """Returns the worker of the process `owner`, so that a fork starts its own. None if it cannot start."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    # In a session of its own, since Ctrl-C is for us. The worker ends when its input does.
-    command = [sys.executable, "-P", __file__]
+    command = [sys.executable, "-P", __file__]  # in a session of its own: Ctrl-C is for us, and it ends with its input
     worker = subprocess.Popen(command, text=True, env=environment, start_new_session=True, **pipes)
     if worker.stdout and worker.stdout.readline():
         return worker

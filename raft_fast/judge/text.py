@@ -21,6 +21,7 @@ _REWRITES = (
     (r"\{,\}", ","),
     (r"\\geq?(?![a-z])|>=", "≥"),
     (r"\\leq?(?![a-z])|<=", "≤"),
+    (r"^(?:\\neq?|!=)\.?$", "≠"),
     (r"(?<=[\da-z)])\*\*(?=[\d(])", "^"),  # Python's power, before Markdown's bold goes
     (r"\*\*|[`✅✔✓]", ""),
     (r"(?:です|である|입니다|이다)(?=[.。]?\s*$)", ""),  # "is", which ends a Japanese or Korean sentence

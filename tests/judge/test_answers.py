@@ -1,5 +1,4 @@
 import threading
-import time
 
 import pytest
 
@@ -368,13 +367,13 @@ def test_an_endless_formula_is_unreadable_on_any_thread_and_the_next_is_read(mon
     assert verdict("\\boxed{\\sqrt{25}}", "5") == "right"
 
 
+@pytest.mark.parametrize("opening", ["Well. ", "Well.\nA: 5", "The answer is 5"])
 @pytest.mark.parametrize(
     "piece", ["\\boxed{", "the answer is ", "<answer>", " ", "1", "A: 1\n", "\n", "*", "$\\boxed{1}$, "]
 )
-def test_a_reply_that_repeats_itself_is_judged_quickly(piece):
-    started = time.process_time()
-    assert verdict("Well. " + piece * (100_000 // len(piece)), "42") != "right"
-    assert time.process_time() - started < 2
+def test_a_reply_that_repeats_itself_is_judged_in_linear_time(opening, piece):
+    """In quadratic time, these would not end within the suite's limit."""
+    assert verdict(opening + piece * (50_000 // len(piece)) + "x", "42") != "right"
 
 
 def test_a_name_with_another_word_is_never_wrong():

@@ -36,7 +36,8 @@ def test_words_around_a_number(form):
         right="5 apples | five apples | 5 red apples | 5 children | $5 per day | 5 apples in total | about 5 | ≈ 5"
         " | 5 bags of apples | 5 eggs left | It is 5 | The total cost is $5. | There are 5 boxes. | Ann has 5 pens."
         " | 5 km/h | 5 square meters | 5 (apples) | 5, because 2 + 3 = 5 | 5. Two and three make five. | x = 5"
-        " | 2 + 3 = 5 | **5** apples | 5 dollars each | 5 years old | 5 ✅ | 5 more apples | 5个苹果 | Total: 5",
+        " | 2 + 3 = 5 | **5** apples | 5 dollars each | 5 years old | 5 ✅ | 5 more apples | 5个苹果 | Total: 5"
+        " | 5 cups of flour | 5 fresh duck eggs | $5/day | 5 eggs. I hope it is correct. | 5 eggs because 2 broke",
         wrong="6 apples | twenty five | fifty-five | six hundred | It is 6 | -5 | Ann has six pens. | 2 dozen eggs",
         unreadable="It is under 5 | over 5 | at most 5 | at least 5 | up to 5 | almost 5 | nearly 5 | just shy of 5"
         " | It exceeds 5 | It is below 5 | less than 5 | not 5 | anything but 5 | twice 5 | half of 5 | minus 5"
@@ -106,7 +107,8 @@ def test_words_around_a_choice(form):
         " | The least likely one is pneumonia | The missing sign is pneumonia | It mimics pneumonia | far from normal"
         " | pneumonia, which is absent | Nothing suggests pneumonia | It argues against pneumonia | B is wrong"
         " | (B) is a trap | (B) fails | normal or pneumonia | It is hardly normal | abnormal | pneumonia: negative"
-        " | The patient denies pneumonia | He is at risk of pneumonia | pneumonia? | (A) or (B) | B, not really",
+        " | The patient denies pneumonia | He is at risk of pneumonia | pneumonia? | (A) or (B) | B, not really"
+        " | (B) contradicts the film | B: refuted",
     )
 
 
