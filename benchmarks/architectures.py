@@ -65,7 +65,9 @@ def _compare(plain: Any, data: Path) -> Outcome:
             torch.nn.init.normal_(value, std=0.02)
     rows = read_examples(data)
     engine = start_on_loaded(model, collator.config, collator.encoder, rows)
-    collator.sharing, config = engine.sharing, collator.config.model_copy(update={"batch_size": len(rows)})
+    collator.sharing = engine.sharing
+    collator.places_features = engine.spec.places_features
+    config = collator.config.model_copy(update={"batch_size": len(rows)})
     batch = collator(rows)["packed"]
     with engine.model.patches.applied():
         scores = Scores(engine.model(batch), batch.cu_seqlens, torch.zeros(len(rows), 3))

@@ -263,7 +263,6 @@ def _follow(engine: Engine, spec: ModelSpec, rows: Sequence[Example]) -> None:
     family = engine.model.family
     if spec.places_features or not isinstance(family, VisionFamily):
         return
-    family.places_features = False
     needs_images = engine.plan.is_sharded or family.attends_to_images
     if needs_images and not all(row.images for row in rows):
         raise UserError(f"{family.name} needs an image in every row or in none, and the data has both")

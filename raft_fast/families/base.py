@@ -155,7 +155,6 @@ class VisionFamily(Family):
     """A model that puts image features in the place of placeholder tokens."""
 
     model_class = AutoModelForImageTextToText
-    places_features = True  # the check clears this for a model that must be given the pixels themselves
 
     def _load_processor(self, max_image_tokens: int, adapter: Path | None, loaded: Any) -> Any:
         processor = self._read_processor(adapter) if loaded is None else copy.deepcopy(loaded)
