@@ -74,9 +74,18 @@ def keep_transposes(model: nn.Module, keep: bool) -> None:
         weight.keeps_transpose = keep
 
 
+def product_dtype(model: nn.Module, dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype that bounds the model's precision. A float32 model's 4-bit layers may multiply in 16 bits."""
+    module: Any
+    for module in model.modules():
+        if is_4bit(module) and module.compute_dtype in (torch.float16, torch.bfloat16):
+            return module.compute_dtype
+    return dtype
+
+
 def tolerances(model: nn.Module, dtype: torch.dtype) -> tuple[float, float]:
     """Returns how far two passes of this model may differ in a token's log-probability: on average, and at most."""
-    return _FP8_TOLERANCES if fp8_weights(model) else _TOLERANCES[dtype]
+    return _FP8_TOLERANCES if fp8_weights(model) else _TOLERANCES[product_dtype(model, dtype)]
 
 
 def is_4bit(layer: nn.Module) -> bool:

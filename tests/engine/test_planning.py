@@ -7,7 +7,7 @@ from benchmarks.counts import count_nf4
 from benchmarks.step_workloads import SHAPES, save_family, workload
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder
-from raft_fast.commands.train import parse
+from raft_fast.cli import parse
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
 from raft_fast.engine.memory.footprint import Footprint
@@ -37,7 +37,7 @@ def cub(tmp_path_factory):
 )
 def test_each_way_that_a_dry_run_names_makes_it_fit(cub, flags, expected):
     def plan(flags):
-        return dry_run(parse(f"--data a --dry-run {flags}".split(), "train"), cub.encoder, cub.examples)
+        return dry_run(parse("train", f"--data a --dry-run {flags}".split()), cub.encoder, cub.examples)
 
     found = plan(flags)
     assert not found.fits and found.ways_to_fit == expected
