@@ -133,7 +133,8 @@ def _boxes(text: str) -> list[Statement]:
 def _phrases(text: str) -> list[Statement]:
     """A phrase's answer runs to the end of its line, or to the next phrase."""
     phrases = []
-    for lead_in, following in pairwise([*_LEAD_IN.finditer(text), None]):
+    lead_ins = list(_LEAD_IN.finditer(text))
+    for lead_in, following in zip(lead_ins, [*lead_ins[1:], None], strict=False):
         after = _AFTER_LEAD_IN.match(text, lead_in.end(), following.start() if following else len(text))
         assert after  # it may be empty
         answer = _MARKUP.sub("", after["answer"]).strip()

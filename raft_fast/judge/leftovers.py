@@ -46,7 +46,7 @@ DOUBT = re.compile(
 _PLURAL = re.compile(r"\w+[^\Wsu]s|people|children|\w*men|teeth|mice|sheep|fish|deer|geese|dice|[\u3040-\ud7af]+")
 _CHANGES_A_NUMBER = re.compile(
     rf"(?:{'|'.join(NUMBER_WORDS)}|dozen|hundred|thousand|\w+illion|lakh|crore|fif|eigh|nin|twelf)(?:th)?s?|\w+tieths?"
-    r"|squared|cubed|halves|thirds?|quarters|tops|losses|debts|\w+wards|and|to|it|point|\W*\d.*|\W+"
+    r"|squared|cubed|halves|thirds?|quarters|tops|short|off|loss\w*|debts?|m..imum|\w+wards|and|to|it|point|\W*\d.*|\W+"
 )
 THEREFORE = re.compile(r"(?i)\W*+(?:so|therefore|thus|hence|overall|in (?:conclusion|summary|total)|this means)\b[*,]*")
 # Where an answer ends and its explanation begins: at a reason, or at the end of a sentence or a line.

@@ -42,7 +42,6 @@ _TO_LATEX = (
     (r"(?<![\\A-Za-z])(sqrt|pi|a?(?:sin|cos|tan)h?|cot|csc|log|ln|exp)(?![A-Za-z])(?!(?<!pi)$)", r"\\\1"),
     (r"(?<=\d) ?\\mu ?(?=[A-Zmgs]$)", " μ"),
     (r"\\sqrt ?\(([^()]*)\)", r"\\sqrt{\1}"),
-    (r"(\\(?:sin|cos|tan|cot|sec|csc)(?:\^\{?\d\}?)?) ?(?:\(([\d.]+) ?°\)|([\d.]+) ?°)", r"\1(\\frac{\2\3\\pi}{180})"),
     (r"(?<=\d) ?(?:\\times|\\cdot|[x*]) ?10\^(?:\{([-+]?\d{1,3})\}|([-+]?\d{1,3}))(?= ?[A-Za-z]|$)", r"e\1\2"),
     (r"^(?:[-+*/()\d .,$x=]|\\times|\\cdot|\\div)*\d\)? ?= ?(?=[-$\d.,/%]+(?: [^=]*)?$)", ""),  # the sum in "2+3 = 5"
 )
@@ -82,6 +81,8 @@ def _read_quantity(answer: str) -> _Quantity | None:
     text = with_digits(plain(answer)[:_LONGEST]).translate(_SYMBOLS)
     for pattern, replacement in _TO_LATEX:
         text = re.sub(pattern, replacement, " ".join(text.split()))
+    if re.search(r"\\(?:sin|cos|tan|cot|sec|csc)(?!\^\{-)", text):  # there, an angle is no mere unit
+        text = re.sub(r"([\d.]+) ?(?:°|degrees)", r"(\\frac{\1\\pi}{180})", text)
     parts = _QUANTITY.fullmatch(text)
     if parts is None or len(plain(answer)) > _LONGEST:
         return None
@@ -92,8 +93,9 @@ def _read_quantity(answer: str) -> _Quantity | None:
     quantity = _Quantity(parts["variable"], value, _SCALES.get(parts["scale"], 1), [], [])
     unit = f"{parts['currency'] or ''} {parts['unit'] or ''}".replace(" per ", "/")
     for word in re.findall(r"[\w']+|\^-?\d|[^\s,()-]", re.sub(r" (?:in total|in all|altogether)\b|[{}.]", "", unit)):
-        known = _UNITS.get(word) or _UNITS.get(stem(word) if len(word) > 2 else word)
-        quantity.units.append(known or (stem(word), Fraction(1)))
+        name = word if re.fullmatch(r"\w\w?|(?=M|Cal|\w+[A-Z])\w{3,4}", word) else stem(word)  # Mmol is not mmol
+        known = _UNITS.get(word) or _UNITS.get(name)
+        quantity.units.append(known or (name, Fraction(1)))
         if not known and word[0] != "^":
             quantity.words.append(word.casefold().replace("/", "per"))
     return quantity
@@ -123,13 +125,14 @@ def _equal_values(given: _Quantity, label: _Quantity, factor: Fraction) -> bool 
     if first is not None and second is not None:
         return None if 0 < abs(first * factor - second) < rounding else first * factor == second
     formula = given.value if factor == 1 else rf"\frac{{{factor.numerator}}}{{{factor.denominator}}}({given.value})"
-    return formula == label.value or equal_expressions(formula, label.value, float(min(rounding, 10**300)))
+    return formula == label.value or equal_expressions(formula, label.value, float(min(rounding, Fraction(1e300))))
 
 
 def _may_be_read_as(one: _Quantity, other: _Quantity) -> bool:
     """Whether a quantity that is unequal to the other may still be meant as it."""
-    if (one.scale > 1 and one.value == other.value) or (one.units == [_UNITS["°"]] and "\\pi" in other.value):
-        return True  # the question may ask "how many millions?", or for radians
+    may_be_radians = one.units == [_UNITS["°"]] and re.search(r"\\pi|\\arc|\^\{-1\}", other.value)
+    if may_be_radians or (one.scale > 1 and one.value == other.value):  # the question may ask "how many millions?"
+        return True
     number, other_number = _number(one.value), _number(other.value)
     if other_number is None:
         return one.value != other.value and one.value.casefold() == other.value.casefold()

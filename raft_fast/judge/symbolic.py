@@ -20,7 +20,9 @@ from typing import Any
 
 CPU_SECONDS = 5.0  # for one comparison. It is processor time, so a busy machine gives the same verdicts.
 # A command that is no capital Greek letter, or else a capital symbol.
-_CAPITAL = re.compile(r"\\mathbb ?\{?\w|\\(?!Omega|Delta|Phi|Theta)[A-Za-z]+|(\\[A-Za-z]+|(?<!\d(?=E[-+]?\d))[A-Z])")
+_CAPITAL = re.compile(
+    r"\\mathbb ?\{?\w|\\(?!Ome|Del|P[hs]i|The|Sig|Lam)[A-Za-z]+|(\\[A-Za-z]+|(?<!\d(?=E[-+]?\d))[A-Z])"
+)
 
 _lock = threading.Lock()
 

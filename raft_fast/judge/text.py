@@ -9,7 +9,8 @@ DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"  # 1,000.5 or 
 NUMBER_WORDS = """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen
     seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety""".split()  # noqa: SIM905
 _VALUES = dict(zip(NUMBER_WORDS, [*range(20), *range(20, 100, 10)], strict=True))
-_SPELLED = re.compile(rf"(?i)({'|'.join(NUMBER_WORDS)})(?:(?<=ty)[- ]({'|'.join(NUMBER_WORDS[1:10])}))?(?= |$)")
+_ONES = "|".join(NUMBER_WORDS[1:10])
+_SPELLED = re.compile(rf"(?i)({'|'.join(NUMBER_WORDS)})(?:(?<=ty)[- ]({_ONES}))?(?= |$)(?!(?<=ty) second\b)")
 
 # A LaTeX command that only sets a font or draws a box, and its content.
 _LATEX_STYLE = re.compile(r"\\(?:boxed|fbox|mbox|text(?:bf|it|rm|normal)?|math(?:rm|bf|it)) ?\{([^{}]*)\}")
@@ -27,8 +28,8 @@ _REWRITES = (
     (r"(?:です|である|입니다|이다)(?=[.。]?\s*$)", ""),  # "is", which ends a Japanese or Korean sentence
 )
 _LOOKALIKES = str.maketrans("\u2019\u2212\u2013\u2044", "'--/")
-# A word whose letter case is its meaning: a genotype (Aa, AABB), or a symbol (mW, CoO).
-_SYMBOL = re.compile(r"\b(?:(?i:([a-z])\1)+\b|(?!\w*[a-z]{3})\w*[a-z][A-Z])")
+# A word whose letter case is its meaning: a genotype (Aa, AABB), or a symbol (mW, Co2).
+_SYMBOL = re.compile(r"\b(?:(?i:([a-z])\1)+\b|(?!\w*[a-z]{3})\w*(?:[a-z][A-Z]|[A-Z][a-z]\d))")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,7 +71,7 @@ def differs_in_a_symbol(first: str, second: str) -> bool:
     """Whether letter case tells two texts apart, as it does Co and CO, or mW and MW. "Paris" and "PARIS" are one."""
     if set(re.findall(r"[A-Za-z]+", plain(first))) == set(re.findall(r"[A-Za-z]+", plain(second))):
         return False
-    return len(plain(first)) == 2 or bool(_SYMBOL.search(f"{plain(first)} {plain(second)}"))
+    return len(plain(first)) <= 2 or bool(_SYMBOL.search(f"{plain(first)} {plain(second)}"))
 
 
 def whole_words(phrase: str) -> re.Pattern[str]:

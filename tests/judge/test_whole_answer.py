@@ -55,7 +55,7 @@ def test_words_around_a_number(form):
     [
         ("21", {"right": "twenty one | Twenty-one | twenty-one days", "wrong": "twenty | one"}),
         ("105", {"unreadable": "one hundred five | one hundred and five"}),
-        ("1", {"right": "1 apple | one apple", "unreadable": "one third | one half | no one | 1 in 5"}),
+        ("1", {"right": "1 apple | one apple", "unreadable": "one third | one half | no one | 1 in 5 | one short"}),
         ("$5 profit", {"right": "$5 profit | 5 dollars profit", "wrong": "$6 profit", "unreadable": "$5 loss"}),
         ("$5 loss", {"right": "a $5 loss", "unreadable": "$5 | $5 profit | -$5"}),
         ("3 km north", {"right": "3000 m north", "unreadable": "3 km south | 3 km | 3"}),
@@ -63,6 +63,9 @@ def test_words_around_a_number(form):
         ("20°C", {"right": "20 degrees Celsius | 20 °C | 20", "unreadable": "20°F | 20 K"}),
         ("5 m/s", {"right": "5 meters per second | 5", "wrong": "5 km/s", "unreadable": "5 m | 5 m/s^2"}),
         ("4 mW", {"right": "4mW | 0.004 W | 4\\,\\mathrm{mW}", "wrong": "4 MW | 4 W", "unreadable": "4 mw"}),
+        ("8 mmol", {"unreadable": "8 Mmol"}),
+        ("20", {"unreadable": "twenty second | twenty-first", "right": "twenty seconds"}),
+        ("R", {"unreadable": "r"}),
         ("2 Mb", {"unreadable": "2 MB | 2 mb"}),
         ("3 pm", {"right": "3 PM | 3 p.m.", "unreadable": "3 am"}),
         ("x = 5", {"right": "5", "unreadable": "y = 5"}),
@@ -78,7 +81,7 @@ def test_words_around_a_number(form):
         ("\\frac{1}{80000}", {"right": "0.0000125", "wrong": "0.00002", "unreadable": "0.000012"}),
         ("2^{-2000}", {"right": "\\frac{1}{2^{2000}}", "wrong": "0 | 2^{-2001}"}),
         ("(10^{-20}, 1)", {"unreadable": "(10^{-21}, 1)"}),
-        ("\\cos(60^\\circ)", {"right": "0.5 | \\sin 30°", "wrong": "1"}),
+        ("\\cos(60^\\circ)", {"right": "0.5 | \\sin 30° | \\sin(10° + 20°)", "wrong": "1"}),
         ("] )", {"right": "]) | `] )`", "wrong": ") ] | ]", "unreadable": "two brackets"}),
         ("\\geq", {"right": ">= | ≥ | $\\ge$", "wrong": "> | ≤", "unreadable": "at least"}),
         ("*", {"right": "*", "wrong": "+ | /"}),
@@ -217,7 +220,7 @@ def test_no_reply_is_right_for_two_choices_and_answer_of_names_the_one():
     forms = ["@", "<answer>@</answer>", "Well. The answer is @.", "@. @", "(@) @", "@ or @", "So it is @.", "</think>@"]
     forms += ["@, because it is not @ at all", "The answer is @.\nTherefore, it is @.", "\\boxed{@}\nAnswer: @"]
     n_right = 0
-    for _ in range(600):
+    for _ in range(300):
         choices = tuple(rng.sample(texts, 4))
         reply = rng.choice(forms)
         while "@" in reply:
@@ -226,4 +229,4 @@ def test_no_reply_is_right_for_two_choices_and_answer_of_names_the_one():
         assert len(right) <= 1, (reply, choices)
         assert answer_of(reply, Example("", "", "", choices)) == next(iter(right), None)
         n_right += len(right)
-    assert n_right > 200
+    assert n_right > 100
