@@ -1,5 +1,6 @@
 """Reads the datasets that `Trainer` is given, whole or as a stream, with the commands' readers."""
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -104,7 +105,9 @@ class Stream(IterableDataset[Example]):
         self._name = name
         self._rows = rows
         self._config = config
-        self._encoder = encoder
+        self._encoder = copy.copy(encoder)
+        if is_training:  # the first rows' system prompt is not for later ones that have none
+            self._encoder.task = encoder.task.model_copy(update={"system": None})
         self._is_training = is_training
 
     def set_epoch(self, epoch: int) -> None:

@@ -92,6 +92,9 @@ class RAFTTrainer(Trainer):
     The datasets are paths, lists of rows, `Dataset`s or streams. The model is changed only for the length of a step.
     """
 
+    model: Any
+    train_dataset: Any
+
     def __init__(
         self,
         model: Any = None,
@@ -144,7 +147,7 @@ class RAFTTrainer(Trainer):
             raise UserError("pass a train_dataset or an eval_dataset")
         examples = _read_datasets(self._collator, given)
 
-        datasets = {}
+        datasets: dict[str, Any] = {}
         for name, data in given.items():
             if isinstance(data, IterableDataset):
                 datasets[name] = data
@@ -181,7 +184,7 @@ class RAFTTrainer(Trainer):
             self._go_on_as_trained(saving.weights_folder(Path(checkpoint), self.model))
         if self.model_wrapped is self.model and self.args.world_size > 1:
             # An earlier `evaluate` leaves this mark, with which the model would train without DDP, each rank alone.
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model._is_accelerate_prepared = False
         self._training_metrics = TrainingMetrics(self.args.device)
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 from raft_fast import RAFTTrainer, UserError
+from raft_fast.batch.example import Example
 from reference import tiny
 from reference.trainer import stock_model
 from tests.trainer.test_transformers_trainer import trainer_of
@@ -52,7 +53,9 @@ def test_a_peft_method(tiny_model, config, name):
 
 def test_kernels_are_chosen_on_the_training_device_where_trainer_would_move_the_model_later(tiny_model):
     """As under DeepSpeed. The meta device stands for a GPU."""
-    trainer = trainer_of(tiny_model("llama"), ROWS, {"startup_check": False})
+    trainer = trainer_of(
+        tiny_model("llama"), [Example("1", "Why?", "So")], {"objective": "sft", "startup_check": False}
+    )
     trainer.place_model_on_device = False
     with (
         mock.patch.object(hf.TrainingArguments, "device", torch.device("meta")),

@@ -34,6 +34,13 @@ def test_a_stream_has_the_same_class_names_and_the_same_pairs_in_each_pass(tiny_
     assert results[1] == pytest.approx(results[0], rel=1e-6)
 
 
+def test_a_later_row_does_not_get_the_system_prompt_of_the_first(tiny_model):
+    rows = [{"question": f"Sum {n}?", "answer": "4", "system": "Be brief." if n < 2 else None} for n in range(4)]
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    trainer = trainer_of(tiny_model("llama"), stream, {"objective": "sft", "startup_check": False}, **IN_ORDER)
+    assert [row.system for row in trainer.get_train_dataloader().dataset] == [row["system"] for row in rows]
+
+
 def test_a_class_that_the_first_rows_lack_is_refused(tiny_model):
     labels = ["positive", "negative", "neutral", "positive"]
     table = datasets.Dataset.from_list([{"text": f"Film {n}.", "label": label} for n, label in enumerate(labels)])

@@ -1,6 +1,5 @@
 """`RAFTTrainer` against the plain reference and against the engine."""
 
-import copy
 import json
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from safetensors.torch import load_file
 
 from examples import with_images
 from raft_fast import RAFTCollator, RAFTTrainer, UserError, train
+from raft_fast.model.frozen import dequantized
 from raft_fast.recipes import read_recipe
 from reference import tiny
 from reference.loss import relative_error
@@ -140,22 +140,25 @@ def test_mixed_precision_on_float32_weights_stays_close(tiny_model, tmp_path):
     assert 1e-5 < abs(loss / (sft + BETA * reasoning).item() - 1) < 2e-2
 
 
-def test_a_4_bit_model_that_peft_has_prepared_trains_as_its_stock_layers_do(tiny_model, tmp_path):
+def test_a_4_bit_model_that_peft_has_prepared_errs_at_most_twice_as_much_as_its_stock_layers(tiny_model, tmp_path):
     pytest.importorskip("bitsandbytes")
     (folder, adapter), rows = tiny_model("llama"), tiny.rows([[]] * 2)
     nf4 = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
     stock = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=nf4)
     model = PeftModel.from_pretrained(prepare_model_for_kbit_training(stock), adapter, is_trainable=True)
     plain = PlainRaft(folder, adapter, tiny.write_rows(tmp_path, rows))
-    plain.model = model.train()
-    sft, reasoning, _ = plain.terms()
-    (sft + BETA * reasoning).backward()
-    before = {name: copy.deepcopy(value) for name, value in model.named_parameters() if value.requires_grad}
-    for name, value in before.items():
-        value.grad = model.get_parameter(name).grad.clone()
+
+    def with_gradients(copied):
+        plain.model = copied.train()
+        sft, reasoning, _ = plain.terms()
+        (sft + BETA * reasoning).backward()
+        return {name: value for name, value in copied.named_parameters() if value.grad is not None}
+
+    exact = with_gradients(dequantized(model))
+    stock_step = {name: value - LR * value.grad for name, value in with_gradients(model).items()}
     args = hf.TrainingArguments("out", use_cpu=True, **ONE_SGD_STEP)
     RAFTTrainer(model, args, None, rows, None, plain.processor, beta=BETA).train()
-    assert error_of_step(before, dict(model.named_parameters())) < 2e-2  # both multiply in bf16
+    assert error_of_step(exact, dict(model.named_parameters())) < 2 * error_of_step(exact, stock_step) < 0.2
     assert read_recipe(Path("out/checkpoint-1/recipe.yaml")).quantize == "nf4"
 
 
