@@ -4,9 +4,12 @@ import shutil
 import pytest
 import torch
 import transformers as hf
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 
 from raft_fast.cli import run_command
+from raft_fast.config import TrainConfig
+from raft_fast.recipes import write_recipe
 from reference import tiny
 from reference.trainer import PlainRaft, stock_model
 from tests.launching import flags
@@ -88,6 +91,20 @@ def test_another_tools_adapter_is_evaluated_and_exported_as_peft_runs_it(kind, t
     assert PlainRaft(tmp_path / "merged", None, data).terms()[0].item() == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_float32_export_says_how_to_serve_it(tiny_model, tmp_path, capsys):
-    assert run_command("export", flags({"adapter": tiny_model("llama")[1], "output": tmp_path / "merged"})) == 0
+def test_an_adapter_trained_on_quantised_weights_is_merged_into_the_original_ones(tiny_model, tmp_path, capsys):
+    model, random_adapter = tiny_model("llama")
+    adapter = shutil.copytree(random_adapter, tmp_path / "adapter")
+    write_recipe(TrainConfig(model=str(model), quantize="fp8"), adapter / "recipe.yaml")
+    assert run_command("export", flags({"adapter": adapter, "output": tmp_path / "merged"})) == 0
     assert "--dtype float32" in capsys.readouterr().out
+    expected = PeftModel.from_pretrained(stock_model(model), adapter).merge_and_unload().state_dict()
+    torch.testing.assert_close(stock_model(tmp_path / "merged").state_dict(), expected, rtol=0, atol=0)
+
+
+def test_an_adapter_that_cannot_be_merged_is_refused_in_a_line(tiny_model, tmp_path, capsys):
+    adapter = shutil.copytree(tiny_model("llama")[1], tmp_path / "adapter")
+    weights = load_file(adapter / "adapter_model.safetensors")
+    save_file({name: value * torch.nan for name, value in weights.items()}, adapter / "adapter_model.safetensors")
+    assert run_command("export", flags({"adapter": adapter, "output": tmp_path / "merged"})) == 1
+    assert f"error: {adapter} cannot be merged: NaNs" in capsys.readouterr().err.splitlines()[-1]
+    assert not (tmp_path / "merged").exists()

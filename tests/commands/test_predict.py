@@ -2,11 +2,13 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from raft_fast.cli import parse
 from raft_fast.commands.predict import predict, read_questions
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
+from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError
 from raft_fast.recipes import write_recipe
 from reference import tiny
@@ -83,3 +85,37 @@ def test_an_image_with_no_question_and_a_damaged_one_are_named(tiny_model, tmp_p
         read_questions(parse("predict", flags(settings)))
     with pytest.raises(UserError, match=r"b\.png: "):
         read_questions(parse("predict", flags(settings | {"question": "What?"})))
+
+
+def test_it_resumes_with_the_replies_of_the_same_weights_alone(tiny_model, tmp_path, ranks, monkeypatch):
+    adapter = shutil.copytree(tiny_model("llama")[1], tmp_path / "adapter")
+    settings = {"adapter": adapter, "data": tiny.write_rows(tmp_path, tiny.rows([[]] * 3)), "max_new_tokens": 3}
+    asked = []
+    generate = Engine.generate
+
+    def run(name, fails_at=None):
+        def generate_until_killed(engine, prompts, *arguments):
+            if len(asked) == fails_at:
+                raise KeyboardInterrupt
+            asked.extend(prompts)
+            return generate(engine, prompts, *arguments)
+
+        asked.clear()
+        monkeypatch.setattr(Engine, "generate", generate_until_killed)
+        config = parse("predict", [*flags(settings | {"output": tmp_path / name}), "--no-startup-check"])
+        return predict(config, read_questions(config), ranks)
+
+    monkeypatch.setattr(Engine, "rows_at_once", lambda engine, size: 1)
+    expected = run("whole.jsonl")
+    for name in ("p.jsonl", "q.jsonl"):
+        with pytest.raises(KeyboardInterrupt):
+            run(name, fails_at=2)
+    with (tmp_path / "p.jsonl.unfinished").open("ab") as journal:
+        journal.write(b'{"key": "cut sh')
+    assert run("p.jsonl") == expected and len(asked) == 1
+    assert not (tmp_path / "p.jsonl.unfinished").exists()
+
+    weights = load_file(adapter / "adapter_model.safetensors")
+    save_file({name: -value for name, value in weights.items()}, adapter / "adapter_model.safetensors")
+    run("q.jsonl")
+    assert len(asked) == 3

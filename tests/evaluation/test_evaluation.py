@@ -1,3 +1,4 @@
+import re
 from statistics import fmean
 
 import numpy as np
@@ -7,6 +8,7 @@ from raft_fast.batch.example import Example
 from raft_fast.errors import UserError
 from raft_fast.evaluation.metrics import summarise
 from raft_fast.evaluation.predictions import alternatives
+from raft_fast.evaluation.trained_on import read_trained_on, record_training
 from reference import tiny
 from reference.trainer import INSTRUCTION, PlainRaft
 
@@ -71,6 +73,25 @@ def test_the_alternatives_to_an_answer():
     wrong = "So <answer>5</answer>", "The answer is 5.0", "Hm", "<answer>6</answer>"
     assert alternatives(Example("", "", "4", negatives=wrong), others) == ["5.0", "6"]
     assert len(drawn := alternatives(Example("", "", "4"), others)) == 25 and "4" not in drawn
+    assert alternatives(Example("", "", "4", other_answers=("6",), negatives=wrong), others) == ["5.0"]
+    assert alternatives(Example("", "", "a class that the task lacks", ("x", "y")), others) == ["x", "y"]
+
+
+def test_another_rows_answer_that_overflows_the_context_is_no_alternative(tiny_model, tmp_path, evaluate_here):
+    rows = [{"question": "Why? " * 70, "answer": "So."}, {"question": "Why?", "answer": "Just so. " * 40}]
+    settings = {"model": tiny_model("gpt2")[0], "data": tiny.write_rows(tmp_path, rows), "output": tmp_path / "out"}
+    _, predictions = evaluate_here("--no-generate", "--no-startup-check", **settings)
+    assert [row.get("best_alternative") for row in predictions] == [None, "So."]
+
+
+def test_training_rows_are_known_again_from_digests_alone(tmp_path):
+    rows = [Example("1", "Which plant?", "moss", ("moss", "ivy")), Example("2", "Which tree?", "oak", ("oak", "elm"))]
+    record_training(tmp_path, rows)
+    assert not re.search("plant|moss", (tmp_path / "trained_on.json").read_text())
+    again = Example("9", "which  plant?", "moss", ("ivy", "moss"))
+    other = Example("1", "Which plant?", "fern", ("fern", "ivy"))
+    overlap = read_trained_on(tmp_path).overlap([again, other])
+    assert overlap == {"training_rows": 1, "unseen_classes": [], "unseen_class_rows": 0}
 
 
 @pytest.mark.parametrize("right", [0, 7, 20])

@@ -1,0 +1,96 @@
+import json
+import shlex
+import shutil
+
+import pytest
+import transformers as hf
+from markdown_it import MarkdownIt
+from PIL import Image
+
+from raft_fast import recipes
+from raft_fast.batch.task import Task
+from raft_fast.serving.card import add_evaluations_to_card, card_text
+from raft_fast.serving.saved import SavedModel
+from raft_fast.serving.servers import BASE_URL, adapter_servers, whole_model_servers
+from tests.serving.conftest import QUESTION
+
+PROMPT = f"{QUESTION}\nA. red\nB. tan"
+
+
+def blocks(card, language):
+    return [token.content for token in MarkdownIt().parse(card) if token.type == "fence" and token.info == language]
+
+
+@pytest.mark.parametrize("name", ["run/adapter", "merged"])
+def test_users_text_stays_text_and_no_path_is_published(classifier, tiny_model, name):
+    card = (classifier / name / "README.md").read_text()
+    assert blocks(card, "text") == [PROMPT + "\n"]
+    page = MarkdownIt().render(card)
+    assert "<img" not in page and "<a " not in page and page.count("<h1>") == 1
+    assert str(classifier.parent) not in card and str(tiny_model("qwen2_5_vl")[0]) not in card
+    assert "objective: sft" in card and "- The run's validation rows: accuracy" in card
+
+
+def test_the_example_request_runs_and_sends_the_trained_prompt(classifier, server, tmp_path, monkeypatch):
+    server.behaviour = lambda body, number: {"choices": [{"message": {"content": "red"}}]}
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photo.jpg").write_bytes(b"abc")
+    (program,) = blocks((classifier / "merged/README.md").read_text(), "python")
+    exec(program.replace(BASE_URL, server.url), {})
+    image = {"type": "image_url", "image_url": {"url": "data:image/jpeg;base64,YWJj"}}
+    messages = [{"role": "user", "content": [image, {"type": "text", "text": PROMPT}]}]
+    assert server.requests == [{"model": "merged", "messages": messages, "temperature": 0}]
+
+
+def test_an_evaluation_is_shown_for_its_own_weights_alone(classifier, tiny_model, tmp_path):
+    line = "1 of them training rows, 2 of them in classes that training lacks"
+    assert line in (classifier / "merged/README.md").read_text()
+    adapter = shutil.copytree(classifier / "run", tmp_path / "run") / "adapter"
+    add_evaluations_to_card(adapter)
+    assert line in (adapter / "README.md").read_text()
+    shutil.copy(tiny_model("qwen2_5_vl")[1] / "adapter_model.safetensors", adapter)
+    add_evaluations_to_card(adapter)
+    assert line not in (adapter / "README.md").read_text()
+    (adapter / "README.md").write_text("Mine.")
+    add_evaluations_to_card(adapter)
+    assert (adapter / "README.md").read_text() == "Mine."
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
+def test_an_unmerged_adapters_command_gives_the_base_processor_the_trained_image_size(family, tiny_model, tmp_path):
+    from raft_fast.families import load_family
+
+    model, adapter = tiny_model(family)
+    trained = load_family(str(model), max_image_tokens=4).processor
+    trained.save_pretrained(shutil.copytree(adapter, tmp_path / "adapter"))
+    vllm = shlex.split(adapter_servers(SavedModel.read(tmp_path / "adapter"), "adapter", "base")[0].commands[0])
+    options = json.loads(vllm[vllm.index("--mm-processor-kwargs") + 1])
+
+    def pixels(processor, **options):
+        return processor.image_processor(images=[Image.new("RGB", (280, 168))], **options)["pixel_values"]
+
+    base = hf.AutoProcessor.from_pretrained(model)
+    assert str(pixels(base, **options)) == str(pixels(trained)) != str(pixels(base))
+    assert vllm[vllm.index("--max-lora-rank") + 1] == "8"  # the least that vLLM takes
+
+
+def test_an_adapter_of_the_vision_encoder_must_be_merged(classifier, tmp_path):
+    adapter = shutil.copytree(classifier / "run/adapter", tmp_path / "adapter")
+    assert "--enable-lora" in card_text(adapter)
+    recipe = recipes.training_recipe(adapter).model_copy(update={"train_vision": True})
+    recipes.write_recipe(recipe, adapter / "recipe.yaml")
+    assert "--enable-lora" not in card_text(adapter) and "Always merge this adapter first" in card_text(adapter)
+
+
+def test_every_server_is_given_the_exports_precision(classifier):
+    servers = whole_model_servers(SavedModel.read(classifier / "merged"), "my model")
+    commands = {each.title: shlex.split(" ".join(each.commands)) for each in servers}
+    for title in ("transformers", "vLLM", "SGLang"):
+        assert commands[title][commands[title].index("--dtype") + 1] == "float32" and "my model" in commands[title]
+    assert " ".join(commands["llama.cpp"]).endswith("--image-max-tokens 4") and "f32" in commands["llama.cpp"]
+
+
+def test_a_text_task_shows_its_system_prompt_and_the_place_of_the_text(tiny_model, tmp_path):
+    adapter = shutil.copytree(tiny_model("llama")[1], tmp_path / "adapter")
+    Task(question="Which mood?", choices=("glad", "sad"), system="Be brief.").save(adapter)
+    assert blocks(card_text(adapter), "text") == ["Be brief.\n", "YOUR TEXT\n\nWhich mood?\nA. glad\nB. sad\n"]
