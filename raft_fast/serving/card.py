@@ -157,6 +157,17 @@ def _server_parts(servers: Sequence[Server]) -> list[str]:
     return parts
 
 
+def _checking_commands(saved: SavedModel, name: str, served: str) -> str:
+    evaluate = ["raft-fast", "eval", "--adapter" if saved.lora else "--model", name, "--data", "test.jsonl"]
+    local = [*evaluate, "--output", "local", "--precision", saved.dtype]
+    remote = [*evaluate, "--output", "served", "--base-url", BASE_URL]
+    if saved.lora:
+        remote += ["--model", served]
+    if saved.lora and saved.recipe and saved.recipe.quantize != "none":
+        local += ["--quantize", "none"]
+    return f"{shlex.join(local)}\n{shlex.join(remote)}"
+
+
 def _serving_section(saved: SavedModel, base_model: str | None, name: str, served: str) -> list[str]:
     parts = ["## Serving", f"The commands call this folder {_code(name)}."]
     if saved.lora:
@@ -165,11 +176,7 @@ def _serving_section(saved: SavedModel, base_model: str | None, name: str, serve
     parts += _server_parts(whole_model_servers(saved, served))
 
     parts.append("To check that the server answers as the trained model does, compare these two `predictions.jsonl`:")
-    source = ["--adapter", name] if saved.lora else ["--model", name]
-    server = ["--base-url", BASE_URL] + (["--model", served] if saved.lora else [])
-    evaluate = ["raft-fast", "eval", *source, "--data", "test.jsonl"]
-    local = shlex.join([*evaluate, "--output", "local", "--precision", saved.dtype, "--quantize", "none"])
-    parts.append(_block(local + "\n" + shlex.join([*evaluate, "--output", "served", *server]), "sh"))
+    parts.append(_block(_checking_commands(saved, name, served), "sh"))
 
     if saved.lora and saved.why_merge_first:
         parts.append(f"Always merge this adapter first: {saved.why_merge_first}.")

@@ -78,7 +78,7 @@ def test_the_alternatives_to_an_answer():
 
 
 def test_another_rows_answer_that_overflows_the_context_is_no_alternative(tiny_model, tmp_path, evaluate_here):
-    rows = [{"question": "Why? " * 70, "answer": "So."}, {"question": "Why?", "answer": "Just so. " * 40}]
+    rows = [{"question": "#" * 300, "answer": "So."}, {"question": "Why?", "answer": "#" * 300}]
     settings = {"model": tiny_model("gpt2")[0], "data": tiny.write_rows(tmp_path, rows), "output": tmp_path / "out"}
     _, predictions = evaluate_here("--no-generate", "--no-startup-check", **settings)
     assert [row.get("best_alternative") for row in predictions] == [None, "So."]

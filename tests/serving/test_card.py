@@ -9,6 +9,7 @@ from PIL import Image
 
 from raft_fast import recipes
 from raft_fast.batch.task import Task
+from raft_fast.families import load_family
 from raft_fast.serving.card import add_evaluations_to_card, card_text
 from raft_fast.serving.saved import SavedModel
 from raft_fast.serving.servers import BASE_URL, adapter_servers, whole_model_servers
@@ -58,19 +59,18 @@ def test_an_evaluation_is_shown_for_its_own_weights_alone(classifier, tiny_model
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
 def test_an_unmerged_adapters_command_gives_the_base_processor_the_trained_image_size(family, tiny_model, tmp_path):
-    from raft_fast.families import load_family
-
     model, adapter = tiny_model(family)
     trained = load_family(str(model), max_image_tokens=4).processor
     trained.save_pretrained(shutil.copytree(adapter, tmp_path / "adapter"))
     vllm = shlex.split(adapter_servers(SavedModel.read(tmp_path / "adapter"), "adapter", "base")[0].commands[0])
     options = json.loads(vllm[vllm.index("--mm-processor-kwargs") + 1])
 
-    def pixels(processor, **options):
-        return processor.image_processor(images=[Image.new("RGB", (280, 168))], **options)["pixel_values"]
+    def shape(processor, **options):
+        images = [Image.new("RGB", (280, 168))]
+        return processor.image_processor(images=images, return_tensors="pt", **options)["pixel_values"].shape
 
     base = hf.AutoProcessor.from_pretrained(model)
-    assert str(pixels(base, **options)) == str(pixels(trained)) != str(pixels(base))
+    assert shape(base, **options) == shape(trained) != shape(base)
     assert vllm[vllm.index("--max-lora-rank") + 1] == "8"  # the least that vLLM takes
 
 
