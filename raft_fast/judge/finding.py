@@ -30,6 +30,8 @@ _PLACEHOLDERS = "", "and", "...", "?", "answer", "your answer"  # these only quo
 _BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\.|[{}]")
 # What stands between the boxes of one answer in several parts: "$ and $x = ".
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|and|or|[a-z](?:_\d)? ?=){0,20}")
+# What goes on with a box's value outside it: "\boxed{18} million", "\boxed{3}\sqrt{2}", "\boxed{18} or 19".
+_AFTER_BOX = re.compile(r"(?:\$|\\\))?( (?:hundred|thousand|\w+illion)\b| or \$?-?\d+| ?(?:\\sqrt|\\pi|\^)[^\s$]*)")
 
 _LEAD_IN = re.compile(
     r"""\b(?:the\ )?
@@ -121,6 +123,11 @@ def _boxes(text: str) -> list[Statement]:
         if content.lower() in _PLACEHOLDERS or (boxes and boxes[-1].start > start):  # of nested boxes, the inner counts
             continue
         content = next((inner.answer for inner in _phrases(content)), content)
+        after = _AFTER_BOX.match(text, brace.end())
+        if after:
+            content += after[1]
+        if text.endswith(("$-", " -"), 0, start):
+            content = f"-{content}"
         if boxes and len(boxes[-1].answer) < 400 and _BETWEEN_BOXES.fullmatch(text, boxes[-1].end, start):
             earlier = boxes.pop()
             if content != earlier.answer:

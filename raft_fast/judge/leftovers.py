@@ -39,7 +39,7 @@ _HARMLESS = (_VERBS | _LINKS) | _stems(
 DOUBT = re.compile(
     r"\b(?:not|no|none|nothing|nobody|never|neither|nor|cannot|without|either|or|but|maybe|perhaps|might|may|could|if"
     r"|unless|except|instead|also|than|least|at most|under|over|above|below|less|fewer|plus|minus|negative|half|twice"
-    r"|unlikely|incorrect|wrong|mistake|opposite|distractor|absent|(?:elimin|exclu|reject)\w+|rule[sd]? out"
+    r"|hardly|unlikely|incorrect|wrong|mistake|opposite|distractor|absent|(?:elimin|exclu|reject)\w+|rule[sd]? out"
     r"|oder|ou|или)\b|n't\b|\?|[或不多半十百]|以[上下]|未満|이[상하]",
     re.IGNORECASE,
 )

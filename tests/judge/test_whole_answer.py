@@ -230,3 +230,13 @@ def test_no_reply_is_right_for_two_choices_and_answer_of_names_the_one():
         assert answer_of(reply, Example("", "", "", choices)) == next(iter(right), None)
         n_right += len(right)
     assert n_right > 100
+
+
+def test_a_value_that_goes_on_outside_its_box():
+    assert not misjudged(
+        "I count. So it is @.",
+        "3",
+        right=r"$\boxed{3}$ | \boxed{3} eggs | 5 - 2 = \boxed{3}",
+        wrong=r"$-\boxed{3}$ | $\boxed{3}\sqrt{2}$",
+        unreadable=r"$\boxed{3}$ million | \boxed{3} or 4",
+    )
