@@ -82,7 +82,7 @@ def _compare(plain: Any, data: Path) -> Outcome:
         return "trains, but its own generation fails", error_line(error)
     with engine.model.patches.applied():
         decoding = collator.encoder.decoding(_NEW_TOKENS)
-        generated = engine.generate([collator.encoder.prompt(row) for row in rows], decoding, len(rows))
+        generated = engine.generate([collator.encoder.prompt(row) for row in rows], decoding, None)
     if replies != [each.text for each in generated]:
         return "differs", f"in its replies. {fallbacks}"
     path = "shared rows" if engine.model.family.why_not_packed else "packed"

@@ -115,6 +115,13 @@ class Family:
     def _load_processor(self, max_image_tokens: int, adapter: Path | None, loaded: Any) -> Any:
         return None
 
+    def size(self, name: str, default: int) -> int:
+        """Returns a size of the language model, such as `head_dim`: the largest, where its layers differ."""
+        configs = [self.text_config]
+        if self.text_config.is_heterogeneous:
+            configs = list(self.text_config.per_layer_config)
+        return max(int(np.max(getattr(config, name, None) or default)) for config in configs)  # some hold a list
+
     def softcaps(self) -> tuple[float | None, float | None]:
         """Returns the soft caps of the attention scores and of the logits."""
         return None, None

@@ -20,7 +20,7 @@ from raft_fast.batch.tokenize import Decoding, TokenSequence
 from raft_fast.batch.tree import IDLE, load_pixels
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.decoding import SPARE_TOKENS, Batch, Replies, decode, decode_stock, use_grouped_attention
-from raft_fast.model.frozen import fp8_weights
+from raft_fast.model.frozen import fp8_weights, product_dtype
 from raft_fast.model.shared_rows.check import error_line
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
 from raft_fast.model.spec import GenerationSpec
@@ -97,7 +97,7 @@ class _Probe(Replies):
 
     def agrees_with(self, other: "_Probe", model: Any) -> bool:
         """Whether the last logits differ by no more than that model's rounding."""
-        tolerance = 1e-4 if model.dtype == torch.float32 else 5e-2
+        tolerance = 1e-4 if product_dtype(model, model.dtype) == torch.float32 else 5e-2
         if fp8_weights(model):
             tolerance = 0.15
         return bool((self.logits - other.logits).norm() <= tolerance * other.logits.norm())
@@ -135,15 +135,13 @@ class _Memory:
     """Estimates what a batch needs, from the model's configuration."""
 
     def __init__(self, model: Any, family: Family, state_bytes: int) -> None:
-        text = family.text_config
-        size = model.dtype.itemsize
-        vocabulary, hidden = _embedding_shape(model)
-        heads = _largest(text, "num_attention_heads", 1)
-        key_width = _largest(text, "num_key_value_heads", heads) * _largest(text, "head_dim", hidden // heads)
-        self._cached_token = 2 * size * key_width * _largest(text, "num_hidden_layers", 1)
-        self._row = state_bytes + _BYTES_A_LOGIT * vocabulary
+        hidden = family.size("hidden_size", 4096)
+        heads = family.size("num_attention_heads", 1)
+        key_width = family.size("num_key_value_heads", heads) * family.size("head_dim", hidden // heads)
+        self._cached_token = 2 * model.dtype.itemsize * key_width * family.size("num_hidden_layers", 1)
+        self._row = state_bytes + _BYTES_A_LOGIT * family.size("vocab_size", 2**18)
         # One layer's activations. In an adapter's layers they are float32.
-        self._prompt_token = 4 * (3 * _largest(text, "intermediate_size", 4 * hidden) + 4 * hidden)
+        self._prompt_token = 4 * (3 * family.size("intermediate_size", 4 * hidden) + 4 * hidden)
         self._prompt_token_pair = 4  # the mask
         if model.get_decoder().config._attn_implementation == "eager":
             self._prompt_token_pair += 12 * heads  # the scores
@@ -155,16 +153,6 @@ class _Memory:
     def of_reply(self, length: int) -> int:
         """Returns the bytes that each row takes once it has that many tokens, with its prompt's."""
         return (length + SPARE_TOKENS) * self._cached_token + self._row
-
-
-def _embedding_shape(model: Any) -> tuple[int, int]:
-    weight = model.get_input_embeddings().weight
-    return getattr(weight, "ds_shape", weight.shape)  # a sharded weight is empty
-
-
-def _largest(config: Any, name: str, default: int) -> int:
-    """Returns a size in the configuration. Some have one for each layer, and some none."""
-    return int(np.max(getattr(config, name, None) or default))
 
 
 class Generator:

@@ -72,7 +72,7 @@ def warnings(caplog):
 def test_greedy_replies_are_the_stock_ones(tiny_model, tmp_path, warnings, monkeypatch, name):
     monkeypatch.setattr(decoding, "SPARE_TOKENS", 2)  # so that the cache must grow again
     case = Case(tiny_model, tmp_path, name)
-    assert case.generate(size=8) == case.stock()
+    assert case.generate() == case.stock()
     assert "generation: falling back" not in warnings.text
 
 

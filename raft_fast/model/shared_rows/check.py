@@ -19,7 +19,7 @@ from raft_fast.config import Sharing
 from raft_fast.errors import UserError
 from raft_fast.families.base import VisionFamily
 from raft_fast.images import ImageFile
-from raft_fast.model.frozen import fp8_weights, tolerances
+from raft_fast.model.frozen import fp8_weights, product_dtype, tolerances
 from raft_fast.model.shared_rows.model import PLAIN, PROBE_LOGITS, SharedRowsModel
 from raft_fast.model.shared_rows.padded import can_place_features
 from raft_fast.model.spec import HeadSpec, ModelSpec
@@ -193,7 +193,9 @@ class SharedRowsCheck:
         prompt_length = self._sequences[1].prompt_length
         in_prompt = self._movement(spec, prompt_length - 1)
         in_reply = self._movement(spec, prompt_length + 2)
-        limit = _MOST_FP8_MOVEMENT if fp8_weights(self._model) else _MOST_MOVEMENT[self._dtype]
+        limit = _MOST_MOVEMENT[product_dtype(self._model, self._dtype)]
+        if fp8_weights(self._model):
+            limit = _MOST_FP8_MOVEMENT
         if self._on_any_rank(in_reply > limit):
             return "none", "a token's result depends on the tokens after it"
         if self._on_any_rank(in_prompt > 3 * in_reply + limit / 10):
