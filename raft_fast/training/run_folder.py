@@ -130,7 +130,7 @@ class RunFolder:
         """Returns the files that `eval` wrote within this folder about this run's weights."""
         if not self._results():
             return []
-        found = []
+        found: list[Path] = []
         for metrics in filter(_EVALUATIONS.wrote, self.path.rglob("metrics.json")):
             settings = json.loads(metrics.read_bytes())["settings"]
             if Path(settings["adapter"] or settings["model"]).is_relative_to(self.path.resolve()):
