@@ -41,17 +41,18 @@ class ResidentModel:
 
     def switch_to(self, weights: Weights, device: torch.device) -> None:
         """Frees all that it keeps, if that was for other weights."""
-        if weights == self._weights:
-            return
-        self._weights = weights
-        self._results = {}
-        self.free_stock()
-        self.free_bytes = device_bytes(device)
+        is_same = weights == self._weights
+        if self._weights is not None and (self._stock is None or not is_same):
+            self.free_stock()
+        if not is_same:
+            self._weights = weights
+            self._results = {}
+            self.free_bytes = device_bytes(device)
 
     def free_stock(self) -> None:
-        if self._stock is not None:
-            self._stock = None
-            release_memory()
+        """Frees the stock model, and any that an earlier engine loaded for itself."""
+        self._stock = None
+        release_memory()
 
     def take_stock(self) -> Any:
         """Returns the stock model, or None if it must be loaded."""
