@@ -111,7 +111,7 @@ def count(work: Workload, way: str) -> tuple[int, int, int]:
 
 
 def count_nf4(work: Workload, n_examples: int, checkpointed: int) -> tuple[int, int]:
-    """Returns a step's bytes with 4-bit weights: those held throughout, the vision encoder's included, and the peak above them.
+    """Returns a step's bytes with 4-bit weights: all that is held throughout, and the peak above that.
 
     bitsandbytes' layers cannot hold tensors without data, so its functions are called directly.
     """
@@ -230,7 +230,7 @@ def count_layer(work: Workload, layers: str, quantize: Quantize = "none") -> Lay
         output = decoder.layers[0](hidden, position_embeddings=angles, packed_batch=None, attention_backend="none")
         output.backward(upstream)
 
-    model.lora_matrices.keep()
+    model.lora_matrices.start_accumulating()
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(traffic.launch, kernel)),
         mock.patch("raft_fast.model.attention.attend", _no_attention),

@@ -1,5 +1,10 @@
 """What can be minimised, and the scores that it reads.
 
+An example has an answer y, a right trace z+ and K wrong traces z-. With m for a trace's mean token log-probability and
+r = m - log(1 - exp(m)) for its log-odds, RAFT's loss (Eq. 10 of its paper) is the mean over the global batch of
+
+    -log p(y), summed over the answer's tokens   +   beta * -log sigmoid(r(z+) - r(z-))
+
 An objective imitates one sequence, prefers one trace to another, or does both. Its loss is
 `imitation + beta * preference`, or the one term that it has. To add one, add a line to `OBJECTIVES`.
 torch is imported where it is used, since the command line reads that table.
@@ -37,7 +42,7 @@ class Scores:
 
     logprobs: Tensor  # [N]
     cu_seqlens: Tensor  # [B * (2 + K) + 1]
-    reference_sums: Tensor  # under the starting policy, for the objectives that ask for it
+    reference_sums: Tensor  # under the starting policy, as DPO needs; else zeros, which give the shape alone
     backend: str = "torch"  # of the loss
 
     @cached_property
@@ -82,7 +87,7 @@ class Scores:
 
         scored = self.logprobs.new_ones(len(self.logprobs)).bool()
         terms = example_terms(self.logprobs, scored, self.cu_seqlens, reward == "log_odds", self.backend)
-        return terms[1]  # the first is the SFT term
+        return terms[1]  # the kernel's SFT term goes unused, since `loss_terms` computes its own
 
 
 def _raft(scores: Scores, config: ObjectiveSettings) -> Tensor:
@@ -112,8 +117,8 @@ class Objective:
     """Which sequence an objective imitates, and the loss by which it prefers z+ to z-."""
 
     title: str
-    imitates: Literal["answer", "positive"] | None = None
-    prefers: Callable[[Scores, ObjectiveSettings], Tensor] | None = None  # [B], each example's loss
+    imitates: Literal["answer", "positive"] | None = None  # the target of its SFT term
+    prefers: Callable[[Scores, ObjectiveSettings], Tensor] | None = None  # returns each example's preference loss [B]
     beta: float = 0.0  # unless the recipe sets one
     averages_tokens: bool = False  # imitation is a mean over the batch's tokens, whatever the recipe says
     needs_reference: bool = False

@@ -23,8 +23,8 @@ class LowRank(NamedTuple):
 class FrozenWeight(Protocol):
     out_features: int
 
-    def forward(self, x: Tensor, addend: LowRank | None = None, rows: FP8Rows | None = None) -> Tensor:
-        """Returns `x @ W.T + bias + addend`. `rows` is `x` in FP8, if the caller has that already."""
+    def forward(self, x: Tensor, addend: LowRank | None = None, x_fp8: FP8Rows | None = None) -> Tensor:
+        """Returns `x @ W.T + bias + addend`. `x_fp8` is `x` in FP8, if the caller has that already."""
 
     def backward(self, grad: Tensor, addend: LowRank | Tensor | None = None) -> Tensor:
         """Returns `grad @ W + addend`. It may overwrite the addend."""
@@ -49,7 +49,7 @@ class PlainWeight:
     def matrix(self, dtype: torch.dtype) -> Tensor:
         return self.weight
 
-    def forward(self, x: Tensor, addend: LowRank | None = None, rows: FP8Rows | None = None) -> Tensor:
+    def forward(self, x: Tensor, addend: LowRank | None = None, x_fp8: FP8Rows | None = None) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)
         if addend is None:
             return nn.functional.linear(x, self.matrix(x.dtype), bias)
@@ -88,7 +88,7 @@ class FP8Weight:
         # Beside a scale for each token, a GPU wants one for each column, even if all are equal.
         self._out_scales = scale.repeat(1, self.out_features)
         self._in_scales = scale.repeat(1, in_features)
-        self.keeps_transpose = False
+        self._keeps_transpose = False
         self._transpose: Tensor | None = None
         self.quantize_rows: Callable[[Tensor], FP8Rows] = fp8.quantize_rows
         if values.is_cuda:
@@ -103,22 +103,28 @@ class FP8Weight:
         values = (matrix.float() / scale).to(fp8.E4M3, memory_format=torch.contiguous_format)
         return cls(values, scale, bias)
 
+    def keep_transpose(self, keep: bool) -> None:
+        """Sets whether the backward pass keeps the transpose that it makes. If not, one that is kept is freed now."""
+        self._keeps_transpose = keep
+        if not keep:
+            self._transpose = None
+
     def _column_major(self) -> Tensor:
         """Returns W stored by columns: Hopper multiplies FP8 only as row-major by column-major."""
         transpose = self._transpose
         if transpose is None:
             transpose = self.values.T.contiguous()
-        self._transpose = transpose if self.keeps_transpose else None
+        self._transpose = transpose if self._keeps_transpose else None
         return transpose.T
 
-    def forward(self, x: Tensor, addend: LowRank | None = None, rows: FP8Rows | None = None) -> Tensor:
-        if rows is None:
-            rows = self.quantize_rows(x)
+    def forward(self, x: Tensor, addend: LowRank | None = None, x_fp8: FP8Rows | None = None) -> Tensor:
+        if x_fp8 is None:
+            x_fp8 = self.quantize_rows(x)
         takes_bias = x.dtype == torch.bfloat16  # on a GPU, a float32 product takes none
         product = torch._scaled_mm(
-            rows.values,
+            x_fp8.values,
             self.values.T,
-            rows.scales,
+            x_fp8.scales,
             self._out_scales,
             bias=self.bias if takes_bias else None,
             out_dtype=x.dtype,
@@ -129,9 +135,9 @@ class FP8Weight:
         return _plus(product, addend)
 
     def backward(self, grad: Tensor, addend: LowRank | Tensor | None = None) -> Tensor:
-        rows = self.quantize_rows(grad)
+        grad_fp8 = self.quantize_rows(grad)
         weight = self._column_major()
-        product = torch._scaled_mm(rows.values, weight, rows.scales, self._in_scales, out_dtype=grad.dtype)
+        product = torch._scaled_mm(grad_fp8.values, weight, grad_fp8.scales, self._in_scales, out_dtype=grad.dtype)
         return _plus(product, addend)
 
 

@@ -63,9 +63,9 @@ def input_gradient(weights: Sequence[FrozenWeight], grads: Sequence[Tensor], ter
 
 class _FrozenLinears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: FP8Rows | None, weights: Sequence[FrozenWeight]) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, x_fp8: FP8Rows | None, weights: Sequence[FrozenWeight]) -> tuple[Tensor, ...]:
         ctx.weights = weights
-        return tuple(weight.forward(x, rows=rows) for weight in weights)
+        return tuple(weight.forward(x, x_fp8=x_fp8) for weight in weights)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None, None]:
@@ -75,7 +75,7 @@ class _FrozenLinears(torch.autograd.Function):
 class _LoraLinears(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, rows: FP8Rows | None, projection: Projection, *matrices: Tensor
+        ctx: Any, x: Tensor, dropped: Tensor | None, x_fp8: FP8Rows | None, projection: Projection, *matrices: Tensor
     ) -> tuple[Tensor, ...]:
         """`matrices` are the projection's own, and are passed only to receive their gradients."""
         a, *bs = projection.cast
@@ -86,7 +86,7 @@ class _LoraLinears(torch.autograd.Function):
         ctx.has_dropout = dropped is not None
         outputs = []
         for weight, b in zip(projection.weights, bs, strict=True):
-            outputs.append(weight.forward(x, LowRank(low_rank, b.T), rows))
+            outputs.append(weight.forward(x, LowRank(low_rank, b.T), x_fp8))
         return tuple(outputs)
 
     @staticmethod
@@ -111,17 +111,17 @@ class _LoraLinears(torch.autograd.Function):
 
 
 def lora_linears(
-    x: Tensor, projection: Projection, dropped: Tensor | None = None, rows: FP8Rows | None = None
+    x: Tensor, projection: Projection, dropped: Tensor | None = None, x_fp8: FP8Rows | None = None
 ) -> list[Tensor]:
     """Returns each weight's output [..., out] for `x` [..., in], with LoRA's term added.
 
-    The adapters read `dropped` in place of `x`, if it is given. `rows` is `x` in FP8, if the caller has that already.
+    The adapters read `dropped` in place of `x`, if it is given. `x_fp8` is `x` in FP8, if the caller has that already.
     """
     flat = x.reshape(-1, x.shape[-1])
     if dropped is not None:
         dropped = dropped.reshape(flat.shape)
     if projection.matrices:
-        outputs = _LoraLinears.apply(flat, dropped, rows, projection, *projection.matrices)
+        outputs = _LoraLinears.apply(flat, dropped, x_fp8, projection, *projection.matrices)
     else:
-        outputs = _FrozenLinears.apply(flat, rows, projection.weights)
+        outputs = _FrozenLinears.apply(flat, x_fp8, projection.weights)
     return [output.view(*x.shape[:-1], output.shape[-1]) for output in outputs]

@@ -1,6 +1,6 @@
 """A whole SwiGLU MLP with LoRA: the frozen products around one Triton kernel each way.
 
-The three adapters lie side by side along one axis of R ranks, padded to a power of two: gate, up, down.
+The three adapters lie side by side along one axis of R LoRA ranks, padded to a power of two: gate, up, down.
 
     outer [R, H] = [A_gate; A_up; B_down.T]     at the model's width, for library calls
     inner [I, R] = [B_gate, B_up, A_down.T]     at the MLP's width, for the kernels
@@ -19,7 +19,7 @@ from raft_kernels.lora import Lora, cast_all, input_gradient
 from raft_kernels.products import add_float32_product, float32_product
 from raft_kernels.swiglu import KernelLora, swiglu_backward, swiglu_forward
 
-MOST_RANKS = 64  # of the three adapters together; more would not fit the registers
+MOST_LORA_RANKS = 64  # of the three adapters together; more would not fit the registers
 _FEWEST_RANKS = 16  # that tl.dot takes
 
 
@@ -35,7 +35,7 @@ class MLP(NamedTuple):
 
 
 def join_mlp(weights: Sequence[FrozenWeight], gate: Lora, up: Lora, down: Lora, dtype: torch.dtype) -> MLP:
-    """Joins an MLP's adapters, of at most `MOST_RANKS` in all, for inputs of that `dtype`. Down's weight comes last."""
+    """Joins an MLP's adapters, of at most `MOST_LORA_RANKS` in all, for inputs of that `dtype`. Down's weight comes last."""
     outer = torch.cat([gate.a, up.a, down.b.T])
     inner = torch.cat([gate.b, up.b, down.a.T], 1)
     padding = max(_FEWEST_RANKS, triton.next_power_of_2(len(outer))) - len(outer)
@@ -55,10 +55,10 @@ def _halves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 class _LoraMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: FP8Rows | None, mlp: MLP, *matrices: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, x_fp8: FP8Rows | None, mlp: MLP, *matrices: Tensor) -> Tensor:
         """`matrices` are the MLP's own, and are passed only to receive their gradients."""
         outer, inner = mlp.cast
-        products = [weight.forward(x, rows=rows) for weight in mlp.gate_and_up]
+        products = [weight.forward(x, x_fp8=x_fp8) for weight in mlp.gate_and_up]
         gate, up = _halves(products)
         low_rank = x @ outer.T
         hidden, down_low_rank = swiglu_forward(gate, up, KernelLora(low_rank, inner, mlp.gate_end, mlp.up_end))
@@ -76,8 +76,8 @@ class _LoraMLP(torch.autograd.Function):
 
         # The kernel reads gate's and up's ranks of the input, and down's ranks of the output's gradient.
         grad_down_low_rank = grad_output @ outer.T
-        low_rank = torch.cat([low_rank[:, : mlp.up_end], grad_down_low_rank[:, mlp.up_end :]], 1)
-        lora = KernelLora(low_rank, inner, mlp.gate_end, mlp.up_end)
+        low_rank_and_grad = torch.cat([low_rank[:, : mlp.up_end], grad_down_low_rank[:, mlp.up_end :]], 1)
+        lora = KernelLora(low_rank_and_grad, inner, mlp.gate_end, mlp.up_end)
         grad_products = [torch.empty_like(product) for product in products]
         grad_gate, grad_up = _halves(grad_products)
         grad_low_rank, grad_inner = swiglu_backward(gate, up, grad_hidden, grad_gate, grad_up, lora)
@@ -91,9 +91,9 @@ class _LoraMLP(torch.autograd.Function):
         return grad_x, None, None, grad_outer, grad_inner
 
 
-def lora_mlp(x: Tensor, mlp: MLP, rows: FP8Rows | None = None) -> Tensor:
-    """Returns `down(silu(gate(x)) * up(x))`, [T, H] in and out. `rows` is `x` in FP8, if the caller has that already.
+def lora_mlp(x: Tensor, mlp: MLP, x_fp8: FP8Rows | None = None) -> Tensor:
+    """Returns `down(silu(gate(x)) * up(x))`, [T, H] in and out. `x_fp8` is `x` in FP8, if the caller has that already.
 
     The hidden activation is not saved: the backward kernel computes it again from gate and up.
     """
-    return _LoraMLP.apply(x, rows, mlp, *mlp.matrices)
+    return _LoraMLP.apply(x, x_fp8, mlp, *mlp.matrices)

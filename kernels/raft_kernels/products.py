@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def float32_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """Returns `left @ right` in float32. Rounding it to bf16 would lose a term that is weighted 0.001."""
+    """Returns `left @ right` in float32. Rounding it to bf16 would lose RAFT's small reasoning term."""
     if not left.is_cuda or left.dtype == torch.float32:
         return torch.mm(left.float(), right.float(), out=out)
     if out is None:

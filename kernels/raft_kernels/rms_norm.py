@@ -138,7 +138,7 @@ class _RMSNorm(torch.autograd.Function):
 class Normed(NamedTuple):
     output: Tensor
     stream: Tensor  # go on with this one, so that the backward kernel adds the stream's two gradients
-    rows: FP8Rows | None = None  # the output in FP8
+    fp8: FP8Rows | None = None  # the output in FP8
 
 
 def rms_norm(

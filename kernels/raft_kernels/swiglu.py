@@ -50,35 +50,35 @@ def _swiglu_forward_kernel(
     up_end: int,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,  # between gate's rows, and up's: 2 * WIDTH if one product holds both
-    RANKS: tl.constexpr,
+    LORA_RANKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * BLOCK_ROWS
     real_rows = (first + tl.arange(0, BLOCK_ROWS) < n_rows)[:, None]
-    if RANKS:
-        ranks = tl.arange(0, RANKS)
-        low_rank = tl.load(_rows_of(low_rank_ptr, first, BLOCK_ROWS, RANKS, ranks), mask=real_rows, other=0.0)
-        down_low_rank = tl.zeros((BLOCK_ROWS, RANKS), tl.float32)
+    if LORA_RANKS:
+        ranks = tl.arange(0, LORA_RANKS)
+        low_rank = tl.load(_rows_of(low_rank_ptr, first, BLOCK_ROWS, LORA_RANKS, ranks), mask=real_rows, other=0.0)
+        down_low_rank = tl.zeros((BLOCK_ROWS, LORA_RANKS), tl.float32)
     for step in tl.range(0, min(_SPAN, WIDTH), BLOCK_COLUMNS, num_stages=STAGES):
         start = tl.program_id(1) * _SPAN + step
         columns = start + tl.arange(0, BLOCK_COLUMNS)
         real = real_rows & (columns < WIDTH)[None, :]
         gate = tl.load(_rows_of(gate_ptr, first, BLOCK_ROWS, STRIDE, columns), mask=real, other=0.0).to(tl.float32)
         up = tl.load(_rows_of(up_ptr, first, BLOCK_ROWS, STRIDE, columns), mask=real, other=0.0).to(tl.float32)
-        if RANKS:
-            inner_ptrs = _rows_of(inner_ptr, start, BLOCK_COLUMNS, RANKS, ranks)
+        if LORA_RANKS:
+            inner_ptrs = _rows_of(inner_ptr, start, BLOCK_COLUMNS, LORA_RANKS, ranks)
             inner = tl.load(inner_ptrs, mask=(columns < WIDTH)[:, None], other=0.0)
             gate = _dot(_only(low_rank, 0, gate_end), tl.trans(inner), gate)
             up = _dot(_only(low_rank, gate_end, up_end), tl.trans(inner), up)
         hidden = (gate * tl.sigmoid(gate) * up).to(hidden_ptr.dtype.element_ty)
         tl.store(_rows_of(hidden_ptr, first, BLOCK_ROWS, WIDTH, columns), hidden, mask=real)
-        if RANKS:
+        if LORA_RANKS:
             down_low_rank = _dot(hidden, inner, down_low_rank)
-    if RANKS:
-        partial_ptrs = _rows_of(partial_ptr, tl.program_id(1) * n_rows + first, BLOCK_ROWS, RANKS, ranks)
-        tl.store(partial_ptrs, _only(down_low_rank, up_end, RANKS), mask=real_rows)
+    if LORA_RANKS:
+        partial_ptrs = _rows_of(partial_ptr, tl.program_id(1) * n_rows + first, BLOCK_ROWS, LORA_RANKS, ranks)
+        tl.store(partial_ptrs, _only(down_low_rank, up_end, LORA_RANKS), mask=real_rows)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -97,7 +97,7 @@ def _swiglu_backward_kernel(
     up_end: int,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,  # between gate's rows, and up's: 2 * WIDTH if one product holds both
-    RANKS: tl.constexpr,
+    LORA_RANKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
@@ -105,11 +105,11 @@ def _swiglu_backward_kernel(
     dtype: tl.constexpr = grad_gate_ptr.dtype.element_ty
     start = tl.program_id(0) * BLOCK_COLUMNS
     columns = start + tl.arange(0, BLOCK_COLUMNS)
-    if RANKS:
-        ranks = tl.arange(0, RANKS)
-        inner_ptrs = _rows_of(inner_ptr, start, BLOCK_COLUMNS, RANKS, ranks)
+    if LORA_RANKS:
+        ranks = tl.arange(0, LORA_RANKS)
+        inner_ptrs = _rows_of(inner_ptr, start, BLOCK_COLUMNS, LORA_RANKS, ranks)
         inner = tl.load(inner_ptrs, mask=(columns < WIDTH)[:, None], other=0.0)
-        grad_inner = tl.zeros((BLOCK_COLUMNS, RANKS), tl.float32)
+        grad_inner = tl.zeros((BLOCK_COLUMNS, LORA_RANKS), tl.float32)
     for step in tl.range(0, _SPAN, BLOCK_ROWS, num_stages=STAGES):
         first = tl.program_id(1) * _SPAN + step
         real_rows = (first + tl.arange(0, BLOCK_ROWS) < n_rows)[:, None]
@@ -118,11 +118,11 @@ def _swiglu_backward_kernel(
         up = tl.load(_rows_of(up_ptr, first, BLOCK_ROWS, STRIDE, columns), mask=real, other=0.0).to(tl.float32)
         grad_hidden_ptrs = _rows_of(grad_hidden_ptr, first, BLOCK_ROWS, WIDTH, columns)
         grad_hidden = tl.load(grad_hidden_ptrs, mask=real, other=0.0).to(tl.float32)
-        if RANKS:
-            low_rank = tl.load(_rows_of(low_rank_ptr, first, BLOCK_ROWS, RANKS, ranks), mask=real_rows, other=0.0)
+        if LORA_RANKS:
+            low_rank = tl.load(_rows_of(low_rank_ptr, first, BLOCK_ROWS, LORA_RANKS, ranks), mask=real_rows, other=0.0)
             gate_low_rank = _only(low_rank, 0, gate_end)
             up_low_rank = _only(low_rank, gate_end, up_end)
-            grad_down_low_rank = _only(low_rank, up_end, RANKS)
+            grad_down_low_rank = _only(low_rank, up_end, LORA_RANKS)
             gate = _dot(gate_low_rank, tl.trans(inner), gate)
             up = _dot(up_low_rank, tl.trans(inner), up)
             grad_hidden = _dot(grad_down_low_rank, tl.trans(inner), grad_hidden)
@@ -133,17 +133,17 @@ def _swiglu_backward_kernel(
         grad_gate = (grad_hidden * up * (sigmoid + silu * (1 - sigmoid))).to(dtype)
         tl.store(_rows_of(grad_gate_ptr, first, BLOCK_ROWS, STRIDE, columns), grad_gate, mask=real)
         tl.store(_rows_of(grad_up_ptr, first, BLOCK_ROWS, STRIDE, columns), grad_up, mask=real)
-        if RANKS:
+        if LORA_RANKS:
             grad_inner = _dot(tl.trans(hidden), grad_down_low_rank, grad_inner)
             grad_inner = _dot(tl.trans(grad_gate), gate_low_rank, grad_inner)
             grad_inner = _dot(tl.trans(grad_up), up_low_rank, grad_inner)
-            zeros = tl.zeros((BLOCK_ROWS, RANKS), tl.float32)
+            zeros = tl.zeros((BLOCK_ROWS, LORA_RANKS), tl.float32)
             grad_low_rank = _dot(grad_gate, inner, zeros)
             grad_low_rank = tl.where(ranks[None, :] < gate_end, grad_low_rank, _dot(grad_up, inner, zeros))
             partial_ptrs = _rows_of(grad_low_rank_ptr, tl.program_id(0) * n_rows + first, BLOCK_ROWS, up_end, ranks)
             tl.store(partial_ptrs, grad_low_rank, mask=real_rows & (ranks < up_end)[None, :])
-    if RANKS:
-        grad_inner_ptrs = _rows_of(grad_inner_ptr, tl.program_id(1) * WIDTH + start, BLOCK_COLUMNS, RANKS, ranks)
+    if LORA_RANKS:
+        grad_inner_ptrs = _rows_of(grad_inner_ptr, tl.program_id(1) * WIDTH + start, BLOCK_COLUMNS, LORA_RANKS, ranks)
         tl.store(grad_inner_ptrs, grad_inner, mask=(columns < WIDTH)[:, None])
 
 
@@ -195,7 +195,7 @@ def _options(gate: Tensor, lora: KernelLora) -> dict[str, int]:
         "up_end": lora.up_end,
         "WIDTH": gate.shape[1],
         "STRIDE": gate.stride(0),
-        "RANKS": ranks,
+        "LORA_RANKS": ranks,
         "BLOCK_ROWS": blocks.rows,
         "BLOCK_COLUMNS": blocks.columns,
         "STAGES": blocks.stages,
@@ -209,7 +209,7 @@ def swiglu_forward(gate: Tensor, up: Tensor, lora: KernelLora) -> tuple[Tensor, 
     options = _options(gate, lora)
     n_spans = triton.cdiv(width, _SPAN.value)
     hidden = gate.new_empty(n_rows, width)
-    partial = gate.new_empty(n_spans, n_rows, options["RANKS"], dtype=torch.float32)
+    partial = gate.new_empty(n_spans, n_rows, options["LORA_RANKS"], dtype=torch.float32)
     grid = (triton.cdiv(n_rows, options["BLOCK_ROWS"]), n_spans)
     _swiglu_forward_kernel[grid](gate, up, lora.low_rank, lora.inner, hidden, partial, **options)
     return hidden, partial.sum(0).to(gate.dtype)
@@ -227,12 +227,12 @@ def swiglu_backward(
     n_blocks = triton.cdiv(width, options["BLOCK_COLUMNS"])
     n_spans = triton.cdiv(n_rows, _SPAN.value)
     grad_low_rank = gate.new_empty(n_blocks, n_rows, lora.up_end, dtype=torch.float32)
-    grad_inner = gate.new_empty(n_spans, width, options["RANKS"], dtype=torch.float32)
+    grad_inner = gate.new_empty(n_spans, width, options["LORA_RANKS"], dtype=torch.float32)
     _swiglu_backward_kernel[(n_blocks, n_spans)](
         gate, up, grad_hidden, lora.low_rank, lora.inner, grad_gate, grad_up, grad_low_rank, grad_inner, **options
     )
     grad_low_rank = grad_low_rank.sum(0).to(gate.dtype)
-    grad_low_rank = nn.functional.pad(grad_low_rank, (0, options["RANKS"] - lora.up_end))
+    grad_low_rank = nn.functional.pad(grad_low_rank, (0, options["LORA_RANKS"] - lora.up_end))
     return grad_low_rank, grad_inner.sum(0)
 
 

@@ -106,14 +106,14 @@ def tree_of(sequence: TokenSequence, sharing: Sharing) -> int:
 
 
 class _Branch(NamedTuple):
-    """A sequence with a key for each token that is run. Two share a token while all their keys so far agree."""
+    """A sequence with an identity for each token that is run. Two share a token while all so far agree."""
 
     sequence: TokenSequence
     tree: int
-    keys: np.ndarray  # a token's id; for an image's placeholder, -1 minus its row in the features
+    identities: np.ndarray  # a token's id; for an image's placeholder, -1 minus its row in the features
 
     def sort_key(self) -> tuple[int, bytes]:
-        return self.tree, self.keys.tobytes()
+        return self.tree, self.identities.tobytes()
 
 
 def _branches(sequences: Iterable[TokenSequence], sharing: Sharing) -> tuple[list[_Branch], tuple[ImageFile, ...]]:
@@ -122,14 +122,14 @@ def _branches(sequences: Iterable[TokenSequence], sharing: Sharing) -> tuple[lis
     first_feature_row: dict[ImageFile, int] = {}
     n_features = 0
     for index, sequence in enumerate(sequences):
-        keys = sequence.tokens[:-1].copy()  # the last token predicts nothing
+        identities = sequence.tokens[:-1].copy()  # the last token predicts nothing
         for image, slots in zip(sequence.images, sequence.image_slots, strict=True):
             if image not in first_feature_row:
                 first_feature_row[image] = n_features
                 n_features += len(slots)
-            keys[slots] = -1 - (first_feature_row[image] + np.arange(len(slots)))
+            identities[slots] = -1 - (first_feature_row[image] + np.arange(len(slots)))
         tree = index if sharing == "none" else tree_of(sequence, sharing)
-        branches.append(_Branch(sequence, tree, keys))
+        branches.append(_Branch(sequence, tree, identities))
     return branches, tuple(first_feature_row)
 
 
@@ -137,8 +137,8 @@ def _shared_length(first: _Branch, second: _Branch) -> int:
     """Returns the length of the prefix that two branches share."""
     if first.tree != second.tree:
         return 0
-    length = min(len(first.keys), len(second.keys))
-    differences = np.flatnonzero(first.keys[:length] != second.keys[:length])
+    length = min(len(first.identities), len(second.identities))
+    differences = np.flatnonzero(first.identities[:length] != second.identities[:length])
     if len(differences):
         return int(differences[0])
     return length
@@ -164,7 +164,7 @@ def _lay_out(branches: Sequence[_Branch]) -> tuple[list[_Segment], dict[int, np.
         shared_rows = np.zeros(0, np.int64)
         if previous is not None:
             shared_rows = paths[previous][: _shared_length(branches[previous], branch)]
-        n_own = len(branch.keys) - len(shared_rows)
+        n_own = len(branch.identities) - len(shared_rows)
         paths[index] = np.concatenate([shared_rows, np.arange(n_rows, n_rows + n_own)])
         if n_own:
             segments.append(_Segment(branch, len(shared_rows), paths[index]))
@@ -193,20 +193,20 @@ def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
 
     tokens = []
     positions = []
-    keys = []
+    identities = []
     key_rows = []
     unpacked_sequences = []
     for branch, start, path in segments:
         own = slice(start, len(path))
         tokens.append(branch.sequence.tokens[own])
         positions.append(branch.sequence.positions[..., own])
-        keys.append(branch.keys[own])
+        identities.append(branch.identities[own])
         key_rows.append(path)
         if branch.sequence.inputs is not None:
             unpacked_sequences.append(branch.sequence)
     query_lengths = tuple(map(len, tokens))
     key_lengths = tuple(map(len, key_rows))
-    packed_keys = _joined(keys)
+    packed_keys = _joined(identities)
     is_placeholder = packed_keys < 0
 
     predictor_rows = []
@@ -237,7 +237,7 @@ def packed_length(sequences: Iterable[TokenSequence], sharing: Sharing) -> int:
     """Returns the number of tokens that `pack` would run, without packing."""
     branches, _ = _branches(_with_replies(sequences), sharing)
     branches.sort(key=_Branch.sort_key)
-    n_tokens = sum(len(branch.keys) for branch in branches)
+    n_tokens = sum(len(branch.identities) for branch in branches)
     for first, second in pairwise(branches):
         n_tokens -= _shared_length(first, second)
     return n_tokens

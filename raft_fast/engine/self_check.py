@@ -103,12 +103,21 @@ def _shallow_config(family: Family) -> Any:
     return config
 
 
+@torch.no_grad()
+def _vary_constants(decoder: Any) -> None:
+    """A new model's biases are 0 and its norms' weights 1, so a kernel that ignored them would pass."""
+    for value in decoder.parameters():
+        if value.ndim == 1:
+            value.add_(torch.randn_like(value), alpha=0.1)
+
+
 def _two_layers(
     family: Family, tuning: TuningConfig, dtype: torch.dtype, device: torch.device, quantize: Quantize
 ) -> Any:
     """Returns a shallow model with random weights, and a random adapter."""
     torch.manual_seed(0)
     stock = random_model(family, _shallow_config(family), dtype, device)
+    _vary_constants(stock.get_decoder())
     stock = quantize_like_loaded(stock, quantize, family)
     keep_transposes(stock, True)
     model = adapt(stock, None, tuning)
@@ -233,7 +242,7 @@ class Trial:
             f"gradients differ from the float32 ones by {errors.max():.1e} at most, "
             f"and {baseline} by {self._stock_errors.max():.1e}"
         )
-        if (errors > times * self._stock_errors + _SLACK).any():
+        if (errors > times * self._stock_errors + _SLACK).any() or not errors.isfinite().all():
             raise UserError(f"its {finding}")
         scope = "two random layers and an image" if self._probe.images else "two random layers"
         self._findings[kernels] = f"on {scope}, the {finding}"
@@ -289,13 +298,14 @@ def check_real_weights(engine: Engine, encoder: SequenceEncoder, examples: Seque
 
     differences = (fast - plain).abs().nan_to_num(torch.inf, torch.inf)
     mean, largest = engine.ranks.max(torch.stack([differences.mean(), differences.max()])).tolist()
+    quantize = "fp8" if fp8_weights(model) else "none"
+    own_pass = "the model's own forward pass in FP8" if quantize == "fp8" else "the model's own forward pass"
     finding = (
-        f"the fast path differs from the model's own forward pass by {mean:.1e} nats a token on average "
+        f"the fast path differs from {own_pass} by {mean:.1e} nats a token on average "
         f"and {largest:.1e} at most, over the {len(fast)} of {example.source}"
     )
     mean_limit, largest_limit = tolerances(model, engine.dtype)
     if mean > mean_limit or largest > largest_limit:
         finding += f" (the limits are {mean_limit} and {largest_limit})"
-        quantize = "fp8" if fp8_weights(model) else "none"
         raise refusal(finding, model.kernels, engine.sharing, engine.dtype, quantize)
     logger.info("check passed: %s", finding)

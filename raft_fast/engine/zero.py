@@ -38,19 +38,21 @@ def _deepspeed(ranks: Ranks) -> Any:
     return deepspeed
 
 
-def _settings(config: TrainingExecution, dtype: torch.dtype, ranks: Ranks, kept: int, ahead: int) -> dict[str, Any]:
-    """Returns DeepSpeed's settings. `kept` elements stay gathered for a whole step, and `ahead` are prefetched."""
+def _settings(
+    config: TrainingExecution, dtype: torch.dtype, ranks: Ranks, n_persistent: int, n_prefetched: int
+) -> dict[str, Any]:
+    """Returns DeepSpeed's settings. The counts are of parameters: gathered for a whole step, and prefetched."""
     zero: dict[str, Any] = {
         "stage": config.zero_stage,
         "reduce_bucket_size": 25_000_000,  # the default would set aside 2 GB
         "sub_group_size": 200_000_000,
-        "stage3_param_persistence_threshold": EVERYTHING if kept else 0,
-        "stage3_model_persistence_threshold": kept,
+        "stage3_param_persistence_threshold": EVERYTHING if n_persistent else 0,
+        "stage3_model_persistence_threshold": n_persistent,
         "stage3_max_reuse_distance": 0,
         "stage3_max_live_parameters": EVERYTHING,
-        "stage3_prefetch_bucket_size": ahead,
+        "stage3_prefetch_bucket_size": n_prefetched,
     }
-    # In bf16, a term weighted 0.001 would be rounded away wherever gradients are added.
+    # In bf16, the reasoning term, whose weight is 0.001 by default, would be rounded away wherever gradients are added.
     data_types: dict[str, Any] = {"grad_accum_dtype": "fp32"}
     on_host = {"device": "cpu", "pin_memory": ranks.device.type == "cuda"}
     if config.offload != "none":
@@ -66,7 +68,8 @@ def _settings(config: TrainingExecution, dtype: torch.dtype, ranks: Ranks, kept:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
-        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},  # static to DeepSpeed; `backward` sets it
+        # DeepSpeed's dynamic loss scaling is off. We overwrite the scale before each backward pass.
+        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},
         "data_types": data_types,
         "communication_data_type": "fp32",
         "zero_force_ds_cpu_optimizer": False,  # its own would have to be compiled first
@@ -120,21 +123,21 @@ class ZeroModel:
         adamw: OptimizerConfig | None,
         dtype: torch.dtype,
         ranks: Ranks,
-        kept: int,
+        n_persistent: int,
     ) -> None:
-        """`kept` is the number of elements that stay gathered for a whole step."""
+        """`n_persistent` parameters stay gathered for a whole step."""
         deepspeed = _deepspeed(ranks)
         self._ranks = ranks
         self._is_stage_3 = config.zero_stage == 3
-        ahead = _gather_layers_whole(deepspeed, module) if self._is_stage_3 else 0
+        n_prefetched = _gather_layers_whole(deepspeed, module) if self._is_stage_3 else 0
 
         optimizer = None
         if adamw:
             trained = [value for value in module.parameters() if value.requires_grad]
             optimizer = torch.optim.AdamW(trained, lr=adamw.lr, weight_decay=adamw.weight_decay, fused=True)
-        settings = _settings(config, dtype, ranks, kept, ahead)
+        settings = _settings(config, dtype, ranks, n_persistent, n_prefetched)
         settings["gradient_clipping"] = adamw.max_grad_norm if adamw else 0
-        # That option replaces `linear` in the whole process, with one that keeps its input even for a frozen weight.
+        # memory_efficient_linear replaces `linear` process-wide, with one that saves even a frozen weight's input.
         # Only sharded weights need it, and their load has installed it already.
         settings["zero_optimization"]["memory_efficient_linear"] = False
         self._engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
@@ -216,7 +219,7 @@ class _Flat(nn.Module):
 
 
 class FlatAdapter:
-    """An adapter on a frozen model that every rank holds whole. Has the methods of `ZeroModel`.
+    """Trains an adapter on a frozen model that every rank holds whole. Has the methods of `ZeroModel`.
 
     DeepSpeed is given the adapter alone, as one flat parameter, and sees one backward pass a step. So the micro-batches
     run without its hooks, its waits for the device, or any communication, and the frozen weights are never gathered.
@@ -236,7 +239,7 @@ class FlatAdapter:
             parameter.data = values[parameter]
             parameter.grad = gradients[parameter]
         self._flat = _Flat(self._values)
-        self._zero = ZeroModel(self._flat, config, adamw, torch.float32, ranks, kept=EVERYTHING)
+        self._zero = ZeroModel(self._flat, config, adamw, torch.float32, ranks, n_persistent=EVERYTHING)
 
     def _parts(self, flat: Tensor) -> dict[nn.Parameter, Tensor]:
         """Returns each trained parameter's view of a flat tensor."""
@@ -246,20 +249,20 @@ class FlatAdapter:
     def forward(self, batch: Any, is_last: bool) -> Tensor:
         self._is_last = is_last
         if not is_last:  # more micro-batches will use the same matrices
-            self._model.lora_matrices.keep()
+            self._model.lora_matrices.start_accumulating()
         return self._model(batch)
 
     def backward(self, loss: Tensor, scale: float = 1.0) -> None:
         self._scale = scale
         (loss * scale).backward()
         if self._is_last:
-            self._model.lora_matrices.release()
+            self._model.lora_matrices.backward_into_adapter()
 
     def step(self, lr: float) -> float | None:
         """Hands the gradient to DeepSpeed, which sums it over the ranks and steps. Then takes the new values back."""
         self._gradient.div_(self._scale)
-        loss = self._zero.forward(self._gradient, is_last=True)
-        self._zero.backward(loss)
+        surrogate_loss = self._zero.forward(self._gradient, is_last=True)  # `values @ gradient`, not the model
+        self._zero.backward(surrogate_loss)
         norm = self._zero.step(lr)
         self._gradient.zero_()
         if norm is not None:  # after a step that it has skipped, DeepSpeed leaves the parameter sharded

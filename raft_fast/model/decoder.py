@@ -19,7 +19,7 @@ from raft_fast.model.lora import JoinedMatrices, base_of, loras_of, project
 from raft_fast.patches import Patches
 from raft_kernels import fp8_triton, rotary, swiglu
 from raft_kernels.lora import Lora
-from raft_kernels.mlp import MLP, MOST_RANKS, join_mlp, lora_mlp
+from raft_kernels.mlp import MLP, MOST_LORA_RANKS, join_mlp, lora_mlp
 from raft_kernels.rms_norm import Normed, rms_norm
 
 logger = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ class DecoderLayer:
         """[1, T, H] in and out."""
         layer = self.layer
         norm = self.ops.norm
-        cos, sin = position_embeddings
+        cos, sin = position_embeddings  # [1, T, D] each. Under M-RoPE, the model has merged the three axes already
 
         normed = norm(layer.input_layernorm, hidden_states.squeeze(0), with_fp8=self.has_fp8)
         update = self.attention(normed, cos.squeeze(0), sin.squeeze(0), packed_batch, attention_backend)
@@ -117,11 +117,11 @@ class DecoderLayer:
     def attention(self, x: Normed, cos: Tensor, sin: Tensor, batch: PackedBatch, backend: str) -> Tensor:
         module = self.layer.self_attn
         if self.family.joins_projections:
-            [joined] = project((module.qkv_proj,), x.output, self.matrices, x.rows)
+            [joined] = project((module.qkv_proj,), x.output, self.matrices, x.fp8)
             key_width = module.num_key_value_heads * module.head_dim
             query, key, value = joined.split([joined.shape[1] - 2 * key_width, key_width, key_width], dim=1)
         else:
-            query, key, value = project((module.q_proj, module.k_proj, module.v_proj), x.output, self.matrices, x.rows)
+            query, key, value = project((module.q_proj, module.k_proj, module.v_proj), x.output, self.matrices, x.fp8)
         query = query.unflatten(1, (-1, module.head_dim))
         key = key.unflatten(1, (-1, module.head_dim))
         value = value.unflatten(1, (-1, module.head_dim))
@@ -161,9 +161,9 @@ class DecoderLayer:
         if is_swiglu and self.ops.fuses_mlp:
             fused = self.matrices.get(module, lambda: _fused_mlp(gate_and_up, module.down_proj, x.output.dtype))
             if fused is not None:
-                return lora_mlp(x.output, fused, x.rows)
+                return lora_mlp(x.output, fused, x.fp8)
 
-        outputs = project(gate_and_up, x.output, self.matrices, x.rows)
+        outputs = project(gate_and_up, x.output, self.matrices, x.fp8)
         gate, up = outputs[0].chunk(2, dim=1) if self.family.joins_projections else outputs
         hidden = self.ops.swiglu(gate, up) if is_swiglu else activation(gate) * up
         [output] = project((module.down_proj,), hidden, self.matrices)
@@ -183,7 +183,7 @@ def _fused_mlp(gate_and_up: tuple[Any, ...], down: Any, dtype: torch.dtype) -> M
         both, down_lora = loras
         gate_b, up_b = both.b.chunk(2)
         loras = [Lora(both.a, gate_b), Lora(both.a, up_b), down_lora]
-    if not 0 < sum(len(lora.a) for lora in loras) <= MOST_RANKS:
+    if not 0 < sum(len(lora.a) for lora in loras) <= MOST_LORA_RANKS:
         return None
     gate_lora, up_lora, down_lora = loras
     return join_mlp([*weights, *down_weights], gate_lora, up_lora, down_lora, dtype)

@@ -23,7 +23,7 @@ class FP8Linear(nn.Linear):
     """
 
     def __init__(self, frozen: FP8Weight, joined: FP8Weight) -> None:
-        """`joined` holds the rows of all the layers that read this one's input, and `frozen` is a view of its own."""
+        """`joined` holds all the layers that read this one's input, and `frozen` is this layer's slice of it."""
         out_features, in_features = frozen.values.shape
         super().__init__(in_features, out_features, bias=False, device="meta")
         self.weight = nn.Parameter(frozen.values.view(torch.uint8), requires_grad=False)
@@ -71,7 +71,7 @@ def fp8_weights(model: nn.Module) -> list[FP8Weight]:
 def keep_transposes(model: nn.Module, keep: bool) -> None:
     """Sets whether FP8 weights keep the transpose that the backward pass needs, or make it for each use."""
     for weight in fp8_weights(model):
-        weight.keeps_transpose = keep
+        weight.keep_transpose(keep)
 
 
 def product_dtype(model: nn.Module, dtype: torch.dtype) -> torch.dtype:

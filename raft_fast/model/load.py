@@ -85,7 +85,10 @@ def load_stock_model(
     if quantize != "fp8":
         return quantization.set_4bit_precision(_from_pretrained(family, dtype, options), dtype)
     if options.get("device_map") == "auto":
-        return quantization.quantize_to_fp8(_from_pretrained(family, dtype, options), family)
+        model = _from_pretrained(family, dtype, options)
+        if any(value.is_meta for value in model.parameters()):  # accelerate has offloaded those
+            raise UserError(f"--quantize fp8: {family.name} must fit the GPUs before it is quantised; use nf4")
+        return quantization.quantize_to_fp8(model, family)
 
     # The weights are read on the host and moved a layer at a time, so the device never holds them all unquantised.
     device = torch.device(options.pop("device_map", {"": "cpu"})[""])

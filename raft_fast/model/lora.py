@@ -21,8 +21,8 @@ from raft_kernels.lora import Lora, Projection, join_projection, lora_linears
 class JoinedMatrices:
     """Keeps LoRA's matrices scaled, joined, padded and cast for all the micro-batches of a step.
 
-    Between `keep` and `release`, gradients add up on the joined matrices. `release` passes them on to the adapter.
-    At other times the matrices are joined anew for each use.
+    After `start_accumulating`, gradients add up on the joined matrices, and reach the adapter only through
+    `backward_into_adapter`. At other times the matrices are joined anew for each use.
     """
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class JoinedMatrices:
         self._joined: list[Tensor] = []  # these have a graph back to the adapter
         self._leaves: list[Tensor] = []  # the same values, on which the micro-batches' graphs end
 
-    def keep(self) -> None:
+    def start_accumulating(self) -> None:
         if self._kept is None:
             self._kept = {}
 
@@ -50,7 +50,7 @@ class JoinedMatrices:
         self._leaves += leaves
         return joined._replace(matrices=leaves)
 
-    def release(self) -> None:
+    def backward_into_adapter(self) -> None:
         matrices = []
         gradients = []
         for matrix, leaf in zip(self._joined, self._leaves, strict=True):
@@ -127,7 +127,7 @@ def _projection_of(layers: Sequence[Any], dtype: torch.dtype) -> Projection | No
     return join_projection(weights, loras, dtype)
 
 
-def _fused(layers: tuple[Any, ...], x: Tensor, matrices: JoinedMatrices, rows: FP8Rows | None) -> Sequence[Tensor]:
+def _fused(layers: tuple[Any, ...], x: Tensor, matrices: JoinedMatrices, x_fp8: FP8Rows | None) -> Sequence[Tensor]:
     """Returns each layer's output, or nothing if our products cannot compute them."""
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):  # our backward pass would not follow it
         return ()
@@ -136,17 +136,17 @@ def _fused(layers: tuple[Any, ...], x: Tensor, matrices: JoinedMatrices, rows: F
         return ()
     dropout = _dropout_of(layers[0])
     dropped = dropout(x) if dropout else None
-    outputs = lora_linears(x, projection, dropped, rows)
+    outputs = lora_linears(x, projection, dropped, x_fp8)
     if len(outputs) == len(layers):
         return outputs
     return outputs[0].split([layer.out_features for layer in layers], dim=-1)
 
 
 def project(
-    layers: tuple[Any, ...], x: Tensor, matrices: JoinedMatrices, rows: FP8Rows | None = None
+    layers: tuple[Any, ...], x: Tensor, matrices: JoinedMatrices, x_fp8: FP8Rows | None = None
 ) -> Sequence[Tensor]:
-    """Returns the outputs of linear layers that all read `x`. `rows` is `x` in FP8, if the caller has that already."""
-    return _fused(layers, x, matrices, rows) or [layer(x) for layer in layers]
+    """Returns the outputs of linear layers that all read `x`. `x_fp8` is `x` in FP8, if the caller has that already."""
+    return _fused(layers, x, matrices, x_fp8) or [layer(x) for layer in layers]
 
 
 def fuse_lora(model: nn.Module, patches: Patches, matrices: JoinedMatrices | None = None) -> None:

@@ -114,6 +114,12 @@ def _check_checkpoint(quantize: Quantize, family: Family) -> None:
         raise UserError(f"{family.name} is stored in FP8; pass --quantize fp8 or none, or give the unquantised model")
 
 
+def _is_read_directly(model: Any, name: str) -> bool:
+    """Whether it is one of the layers whose weight Mamba's kernels read, without calling the layer."""
+    parent, _, own_name = name.rpartition(".")
+    return own_name in ("x_proj", "dt_proj", "out_proj") and hasattr(model.get_submodule(parent), "A_log")
+
+
 def layers_to_quantize(model: Any, quantize: Quantize, family: Family) -> dict[str, Any]:
     """Returns, by name, the layers of an unquantised stock model that loading puts in 4 bits or in FP8."""
     _check_checkpoint(quantize, family)
@@ -122,7 +128,7 @@ def layers_to_quantize(model: Any, quantize: Quantize, family: Family) -> dict[s
         layers = {}
         for name, layer in _language_linears(model).items():
             is_aligned = all(width % fp8.ALIGNMENT == 0 for width in layer.weight.shape)
-            if is_aligned and should_convert_module(name, in_float32):
+            if is_aligned and not _is_read_directly(model, name) and should_convert_module(name, in_float32):
                 layers[name] = layer
         return layers
 

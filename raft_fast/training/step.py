@@ -43,6 +43,7 @@ def take_step(engine: Engine, inputs: StepInputs, config: ObjectiveConfig, lr: f
     """Returns the step's metrics, and its tokens on all ranks. In float16 it is repeated until nothing overflows."""
     loss_scale = engine.loss_scale
     while True:
+        # The meter is a diagnostic for every few steps. It changes no gradient.
         with reasoning_share.measuring(engine, config, inputs.step, inputs.n_imitated_tokens) as meter:
             totals, logprobs = _forward_and_backward(engine, inputs, config, meter)
         if not all(map(math.isfinite, totals)):
@@ -54,6 +55,7 @@ def take_step(engine: Engine, inputs: StepInputs, config: ObjectiveConfig, lr: f
         if not loss_scale.halve():
             raise _not_finite_error(engine, inputs, logprobs)
 
+    # RDA, reasoning discrimination accuracy, is the share of pairs whose z+ has the higher mean log-probability.
     metrics: Metrics = {
         "step": inputs.step,
         "loss": totals.loss,
@@ -78,13 +80,13 @@ def _forward_and_backward(
 ) -> tuple[_Totals, list[Tensor]]:
     """Accumulates the gradient. Returns the totals, and the token log-probabilities of this rank's micro-batches.
 
-    Nothing waits for the GPU until the totals are read, at the end.
+    Unless images must be encoded, nothing waits for the GPU until the totals are read, at the end.
     """
     ranks = engine.ranks
     # Dropout depends on the step alone, so a resumed run draws the same masks.
     torch.manual_seed(random.Random(f"{config.seed} {inputs.step} {ranks.rank}").getrandbits(63))
-    totals = torch.zeros(len(_Totals._fields), device=ranks.device)
-    totals[-1] += sum(len(batch.packed.tokens) for batch in inputs.micro_batches if batch.sources)
+    loss_sums = torch.zeros(len(_Totals._fields) - 1, device=ranks.device)
+    n_tokens = 0
     all_logprobs = []
     for batch in inputs.micro_batches:
         packed = batch.packed.to(ranks.device)
@@ -95,8 +97,11 @@ def _forward_and_backward(
         if meter:
             meter.add_in_backward(scores)
         engine.backward(loss)
-        totals[:-1] += sums
+        loss_sums += sums
+        if batch.sources:  # an idle micro-batch has no examples
+            n_tokens += len(packed.tokens)
         all_logprobs.append(logprobs.detach())
+    totals = torch.cat([loss_sums, loss_sums.new_full((1,), n_tokens)])
     return _Totals(*ranks.sum(totals).tolist()), all_logprobs
 
 

@@ -14,7 +14,7 @@ from raft_fast.engine.selection import choose_kernels, find_candidates
 from raft_fast.engine.self_check import Trial
 from raft_fast.errors import UserError
 from raft_fast.inputs import read_inputs
-from raft_fast.model import attention, fast_path
+from raft_fast.model import attention, decoder, fast_path
 from raft_fast.model.fast_path import FastPath, Kernels
 from raft_fast.training import loop
 from raft_kernels import mlp
@@ -185,6 +185,20 @@ def test_a_run_drops_a_wrong_kernel_times_the_others_and_keeps_its_choice_over_a
     caplog.clear()
     train_here(**settings, save_every=1)
     assert "layers: stock (the run began with stock)" in caplog.text and "dropped" not in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["ignores the norm's weight", "gives NaN, as the stock layers do"])
+def test_the_check_finds_a_kernel_that(settings, monkeypatch, fault):
+    config = TrainConfig(**settings)
+    inputs = read_inputs(config)
+    trial = Trial(inputs.encoder, inputs.training[:1], config, torch.device("cpu"), timed=0)
+    is_nan, right = "NaN" in fault, decoder.rms_norm
+    if is_nan:
+        trial._stock_errors += torch.inf
+    wrong = torch.nan if is_nan else 1.0
+    monkeypatch.setattr(decoder, "rms_norm", lambda x, weight, *rest: right(x, torch.full_like(weight, wrong), *rest))
+    with pytest.raises(UserError, match="gradients differ"):
+        trial.check(Kernels(layers="triton"))
 
 
 @pytest.mark.parametrize(("fault", "train_vision"), [("forward", False), ("backward", True), ("backward", False)])

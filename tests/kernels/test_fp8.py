@@ -68,7 +68,7 @@ def test_the_norm_writes_its_output_in_fp8_too(dtype):
     stream, update, weight = random(70, 80, dtype=dtype), random(70, 80, dtype=dtype), random(80, dtype=dtype)
     normed = rms_norm(stream, weight, 0.01, update=update, with_fp8=True)
     assert torch.equal(normed.output, rms_norm(stream, weight, 0.01, update=update).output)
-    assert_nearest(normed.rows, normed.output.detach())
+    assert_nearest(normed.fp8, normed.output.detach())
 
 
 # A GPU multiplies FP8 only for bf16, whose rounding moves some values to another FP8 number.
@@ -128,7 +128,9 @@ def test_the_transpose_is_kept_only_on_request_and_changes_nothing(dtype, tolera
     weight, grad = layer(48, 32, dtype)[0], random(5, 48, dtype=dtype, trains=False)
     first = weight.backward(grad)
     assert weight._transpose is None
-    weight.keeps_transpose = True
+    weight.keep_transpose(True)
     assert torch.equal(weight.backward(grad), first)
     kept = weight._transpose
     assert torch.equal(weight.backward(grad), first) and kept is not None and weight._transpose is kept
+    weight.keep_transpose(False)
+    assert weight._transpose is None

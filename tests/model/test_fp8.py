@@ -3,11 +3,13 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.step_workloads import SHAPES, save_family, workload
 from raft_fast.batch.tree import pack
@@ -238,6 +240,14 @@ def test_only_the_language_models_layers_are_quantised_and_a_cast_leaves_them_al
     tokens = torch.arange(9, 20)[None]
     before = model(tokens).logits
     assert model.double().float()(tokens).logits.equal(before)
+
+
+def test_layers_that_mambas_kernels_read_keep_their_precision():
+    config = AutoConfig.for_model("mamba", hidden_size=32, time_step_rank=16, num_hidden_layers=1, vocab_size=16)
+    family = SimpleNamespace(config=config, text_config=config)
+    model = quantization.quantize_to_fp8(AutoModelForCausalLM.from_config(config), family)
+    names = [name for name, each in model.named_modules() if isinstance(each, FP8Linear)]
+    assert names == ["backbone.layers.0.mixer.in_proj"]
 
 
 def test_what_cannot_work_is_refused_by_name(tiny_model, tmp_path, monkeypatch):

@@ -149,7 +149,7 @@ def test_matrices_that_are_joined_once_a_step_give_pefts_gradients_in_each_step(
     stock, fused = decoders(**options)
     optimizers = [torch.optim.SGD(model.parameters(), lr=0.01) for model in (stock, fused)]
     for step in range(2):
-        fused.matrices.keep()
+        fused.matrices.start_accumulating()
         joins = []
         for model in (stock, fused):
             torch.manual_seed(step)
@@ -157,7 +157,7 @@ def test_matrices_that_are_joined_once_a_step_give_pefts_gradients_in_each_step(
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
                     run_decoder(model, inputs).sin().sum().backward()
                 joins.append(any(event.name == "aten::block_diag" for event in profile.events()))
-        fused.matrices.release()
+        fused.matrices.backward_into_adapter()
         assert joins[2:] == [True, False]
         for ours, theirs in zip(fused.parameters(), stock.parameters(), strict=True):
             assert not theirs.requires_grad or relative_error(ours.grad, theirs.grad) < 2e-5
