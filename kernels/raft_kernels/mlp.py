@@ -35,7 +35,7 @@ class MLP(NamedTuple):
 
 
 def join_mlp(weights: Sequence[FrozenWeight], gate: Lora, up: Lora, down: Lora, dtype: torch.dtype) -> MLP:
-    """Joins an MLP's adapters, of at most `MOST_LORA_RANKS` in all, for inputs of that `dtype`. Down's weight comes last."""
+    """Joins an MLP's adapters, of at most `MOST_LORA_RANKS` in all, for that `dtype`. Down's weight comes last."""
     outer = torch.cat([gate.a, up.a, down.b.T])
     inner = torch.cat([gate.b, up.b, down.a.T], 1)
     padding = max(_FEWEST_RANKS, triton.next_power_of_2(len(outer))) - len(outer)

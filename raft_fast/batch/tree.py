@@ -206,8 +206,8 @@ def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
             unpacked_sequences.append(branch.sequence)
     query_lengths = tuple(map(len, tokens))
     key_lengths = tuple(map(len, key_rows))
-    packed_keys = _joined(identities)
-    is_placeholder = packed_keys < 0
+    packed_identities = _joined(identities)
+    is_placeholder = packed_identities < 0
 
     predictor_rows = []
     targets = []
@@ -225,7 +225,7 @@ def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
         cu_key_lengths=_offsets(key_lengths),
         images=images,
         image_rows=is_placeholder.nonzero()[:, 0],
-        feature_rows=-1 - packed_keys[is_placeholder],
+        feature_rows=-1 - packed_identities[is_placeholder],
         predictor_rows=_joined(predictor_rows),
         targets=_joined(targets),
         cu_seqlens=_offsets(len(sequence.reply) for sequence in sequences),

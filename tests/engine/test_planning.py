@@ -75,3 +75,25 @@ def test_the_plan_counts_the_masks_of_long_traces_unless_flash_attention_runs(tm
     assert sum(kept.values()) < 1e9 * planner.estimate(config, cpu).expected_gb < 4 * sum(kept.values())
     old, new = (replace(cpu, kind="cuda", auto_dtype=dtype) for dtype in (torch.float16, torch.bfloat16))
     assert planner.estimate(config, old).expected_gb > 2 * planner.estimate(config, new).expected_gb
+
+
+def test_a_narrower_model_runs_larger_micro_batches_as_far_as_memory_allows(cub, tmp_path):
+    def tokens(work, gigabytes, kind="cuda"):
+        hardware = Hardware(kind, 1, gigabytes * 1e9, torch.bfloat16)
+        estimate = Planner(work.config, work.encoder, work.examples).estimate(work.config, hardware)
+        assert estimate.fits
+        return estimate.memory_plan.micro_batch_tokens
+
+    small = workload(save_family("small", tmp_path), None, SHAPES["cub"], 1, tmp_path)
+    assert (tokens(cub, 500), tokens(small, 500), tokens(small, 500, "cpu")) == (8192, 131_072, 2048)
+    assert 8192 < tokens(small, 24) < 2 * 8192 < tokens(small, 80) < 131_072
+
+
+def test_the_plan_keeps_fp8s_transposes_only_where_they_fit(cub):
+    def plan(gigabytes, quantize):
+        flags = f"--data a --dry-run --memory-gb {gigabytes} --quantize {quantize} --micro-batch-tokens 2048"
+        return dry_run(parse("train", flags.split()), cub.encoder, cub.examples)
+
+    plain, roomy, tight = plan(80, "none"), plan(80, "fp8"), plan(16, "fp8")
+    assert roomy.memory_plan.keeps_transposes and roomy.expected_gb == pytest.approx(plain.expected_gb, rel=0.01)
+    assert tight.fits and not tight.memory_plan.keeps_transposes and not plan(16, "none").fits

@@ -12,7 +12,7 @@ from raft_fast.cli import run_command
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
-from raft_fast.model.load import adapt, load_stock_model
+from raft_fast.model.load import adapt, cudnn_switches, load_stock_model
 from reference import tiny
 from reference.trainer import PlainRaft, save_random_adapter, stock_model
 from tests.launching import flags
@@ -198,3 +198,20 @@ def test_the_targets_are_saved_as_a_list_that_peft_reads_the_same(tiny_model, tm
     assert sorted(saved["target_modules"]) == [f"{name}_proj" for name in ("down", "gate", "k", "o", "q", "up", "v")]
     assert bool(saved["exclude_modules"]) == excludes
     assert PeftModel.from_pretrained(stock_model(folder), tmp_path).state_dict().keys() == adapted.state_dict().keys()
+
+
+def test_activated_lora_is_refused_by_name(tiny_model, tmp_path):
+    family = load_family(str(tiny_model("llama")[0]), 1280)
+    lora = LoraConfig(alora_invocation_tokens=[1], task_type="CAUSAL_LM")
+    get_peft_model(load_stock_model(family, torch.float32), lora).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="activated LoRA"):
+        adapt(load_stock_model(family, torch.float32), tmp_path)
+
+
+def test_cudnns_switches_are_restored_after_a_run_that_fails(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    had_sdp = torch.backends.cuda.cudnn_sdp_enabled()
+    with pytest.raises(ZeroDivisionError), cudnn_switches():
+        assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.cudnn_sdp_enabled()
+        raise ZeroDivisionError
+    assert torch.backends.cudnn.allow_tf32 and torch.backends.cuda.cudnn_sdp_enabled() == had_sdp

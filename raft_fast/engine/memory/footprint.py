@@ -108,12 +108,12 @@ class Footprint:
         """Without FlashAttention, a token has a row of the mask, or of the scores, as long as its sequence."""
         text = family.text_config
         hidden = model.get_input_embeddings().weight.shape[1]
-        heads = getattr(text, "num_attention_heads", None) or 1
+        heads = family.size("num_attention_heads", 1)
         mask_bytes = self.element_bytes * longest_sequence
         score_bytes = _SCORE_BYTES * heads * longest_sequence
         attention_softcap, _ = family.softcaps()
         if family.why_not_packed:
-            head_size = getattr(text, "head_dim", None) or hidden // heads
+            head_size = family.size("head_dim", hidden // heads)
             row_bytes = _padded_row_bytes(layers, heads * head_size, hidden, self.element_bytes)
             if model.get_decoder().config._attn_implementation == "eager":
                 row_bytes += score_bytes

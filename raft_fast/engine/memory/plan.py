@@ -37,7 +37,7 @@ def most_tokens_at_once(family: Family, device_type: str, is_training: bool = Tr
     """
     if device_type != "cuda":
         return MOST_TOKENS[device_type]
-    narrowness = _7B_WIDTH / getattr(family.text_config, "hidden_size", _7B_WIDTH)
+    narrowness = _7B_WIDTH / family.size("hidden_size", _7B_WIDTH)
     growth = narrowness**2 if is_training else narrowness
     return MOST_TOKENS["cuda"] * min(max(1, int(growth)), _MOST_GROWTH)
 
