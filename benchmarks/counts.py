@@ -82,7 +82,7 @@ def _padded(work: Workload, model: Any, n_sequences: int) -> Pass:
 
 def _packed(work: Workload, model: Any, batch: PackedBatch) -> Pass:
     packed = PackedModel(model, work.family, Kernels())
-    packed.images = None  # a placeholder then costs what an image's token does
+    packed.image_features = None  # a placeholder then costs what an image's token does
     return packed, lambda: packed(batch).sum(), len(batch.tokens)
 
 

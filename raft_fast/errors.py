@@ -35,6 +35,13 @@ def loading(what: str, remedy: str = "") -> Iterator[None]:
         raise UserError(f"cannot load {what}: {cause}{remedy}") from None
 
 
+def error_line(error: Exception) -> str:
+    """Returns a library's error as one short line."""
+    if isinstance(error, UserError):
+        return str(error)
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+
+
 def raise_problems(problems: Sequence[str]) -> None:
     """Reports all problems at once, if there are any."""
     if not problems:

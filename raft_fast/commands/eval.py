@@ -72,7 +72,8 @@ class _Evaluation:
         config = self._config
         replies = self.journal.replies(rows)
         predictions = judged_predictions(rows, replies, matcher)
-        metrics = {"format_version": recipes.FORMAT_VERSION} | summarise(predictions, generation_seconds(replies))
+        metrics: dict[str, Any] = {"format_version": recipes.FORMAT_VERSION}
+        metrics |= summarise(predictions, generation_seconds(replies))
         metrics["overlap"] = self._trained_on.overlap(rows) if self._trained_on else None
         metrics["ranks"] = n_ranks
         metrics["data_checksum"] = fingerprints.of_rows(rows)

@@ -208,7 +208,7 @@ class Engine:
             for pixels in loads:
                 own: Features = {}
                 if pixels:
-                    encoded = images.run_tower(self.model.stock, pixels, ranks.device).cpu()
+                    encoded = images.run_encoder(self.model.stock, pixels, ranks.device).cpu()
                     for image, features in images.by_image(pixels, encoded).items():
                         own[image] = features.clone()  # a view would be sent with all of `encoded`
                 for of_rank in ranks.gather(own):

@@ -20,11 +20,10 @@ import torch
 from raft_fast.config import Execution, TrainingExecution
 from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.self_check import Trial, refusal
-from raft_fast.errors import UserError
+from raft_fast.errors import UserError, error_line
 from raft_fast.families.base import Family
 from raft_fast.files import cache_root, write_whole
 from raft_fast.model.fast_path import FAST_PATHS, Kernels
-from raft_fast.model.shared_rows.check import error_line
 
 logger = logging.getLogger(__name__)
 

@@ -90,16 +90,17 @@ def start(
 
         # Hand what trains, or is sharded, to DeepSpeed.
         zero: ZeroModel | FlatAdapter | None = None
-        if plan.ranks_in_lockstep:
+        if plan.ranks_in_lockstep:  # the weights are sharded, or all of them train
             zero = ZeroModel(model, execution, training, dtype, ranks, plan.kept_parameters)
-        elif training:
-            zero = FlatAdapter(model, training, training, ranks)
+        elif training:  # the usual case: DeepSpeed only averages the adapter's gradient and takes the step
+            zero = FlatAdapter(model, config=training, adamw=training, ranks=ranks)
         engine = Engine(model, zero, plan, ranks, dtype, resident if stays_loaded else None)
 
         # Check the real weights. Weights that were loaded anew are checked anew.
         checks = engine.resident or ResidentModel()
         has_pairs = any(row.has_pair for row in rows)
-        checked = workload, kernels, has_pairs, bool(config.adapter), type(stock.get_output_embeddings())
+        head_class = type(stock.get_output_embeddings()).__name__
+        checked = workload, kernels, has_pairs, bool(config.adapter), head_class
         check = partial(_check, engine, config, config.sharing, encoder, rows, candidates)
         _follow(engine, checks.once(("spec", checked), check), rows)
         if training and not training.full_fine_tuning:

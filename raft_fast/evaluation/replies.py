@@ -32,7 +32,7 @@ OnReplies = Callable[[Sequence[Example], Sequence[RowReply]], object]
 
 def answer_limit(rows: Sequence[Example], length_of: Callable[[str], int]) -> int:
     """Returns the default limit, in tokens, of a reply without reasoning: a little more than the longest answer."""
-    expected = set()
+    expected: set[str] = set()
     for row in rows:
         if row.answer:
             expected.update(row.accepted_answers)

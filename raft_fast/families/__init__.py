@@ -76,22 +76,22 @@ def _loads_vision_encoder(name: str, config: Any, trained: Path | None) -> bool:
     return trained is None or not _was_trained_as_text_model(trained)
 
 
-def family_of(name: str, config: Any, with_tower: bool, max_image_tokens: int, **options: Any) -> Family:
+def family_of(name: str, config: Any, with_vision: bool, max_image_tokens: int, **options: Any) -> Family:
     """Returns the packed family of that configuration, or else one for shared rows.
 
-    `with_tower` says whether the model is loaded with a vision encoder. `options` are `Family`'s.
+    `with_vision` says whether the model is loaded with a vision encoder. `options` are `Family`'s.
     """
     reason = _why_not_packed(config, options.get("trust_remote_code", False))
     if not reason:
         packed = packed_families()[config.model_type]
-        if with_tower or not issubclass(packed, VisionFamily):
+        if with_vision or not issubclass(packed, VisionFamily):
             return packed(name, config, max_image_tokens, **options)
         reason = "it has no processor"
     is_decoder = not config.is_encoder_decoder and getattr(config, "is_decoder", True)
     is_language_model = _is_causal(config) or _sees_images(config) or "loaded" in options
     if not (is_decoder and is_language_model):
         raise UserError(f"{name} is not supported: {config.model_type!r} is not a decoder-only language model")
-    if with_tower:
+    if with_vision:
         return OtherVisionFamily(name, config, max_image_tokens, why_not_packed=reason, **options)
     return OtherFamily(name, config, max_image_tokens, why_not_packed=reason, **options)
 
@@ -118,6 +118,6 @@ def load_family(
                 raise
             raise UserError(f"{name} runs code of its own; if you trust it, pass --trust-remote-code") from None
     with loading(f"the tokenizer of {adapter or name}"):
-        with_tower = _loads_vision_encoder(name, config, adapter or checkpoint)
+        with_vision = _loads_vision_encoder(name, config, adapter or checkpoint)
         options = {"trust_remote_code": trust_remote_code, "adapter": adapter}
-        return family_of(name, config, with_tower, max_image_tokens, **options)
+        return family_of(name, config, with_vision, max_image_tokens, **options)

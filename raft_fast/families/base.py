@@ -130,8 +130,8 @@ class Family:
         """Returns the window of that attention module, for the written-out layer."""
         return getattr(attention, "sliding_window", None)
 
-    def patch(self, model: Any, patches: Patches, tower_attention: str | None) -> None:
-        """Adds the family's own part of the fast path. `tower_attention` names a varlen attention, if there is one."""
+    def patch(self, model: Any, patches: Patches, vision_attention: str | None) -> None:
+        """Adds the family's own part of the fast path. `vision_attention` names a varlen attention, if there is one."""
 
     def expand_images(self, prompt: str, images: Sequence[ImageFile]) -> str:
         """Gives each image in the prompt all its placeholders."""
@@ -235,9 +235,9 @@ class VisionFamily(Family):
         """Runs the vision encoder on `pixel_inputs`, and returns their `features`."""
         return self.features(model.get_image_features(**inputs))
 
-    def features(self, tower_output: Any) -> Tensor:
+    def features(self, encoded: Any) -> Tensor:
         """Returns the vision encoder's output as [tokens, feature_width], one image after another."""
-        return torch.cat([part.flatten(0, -2) for part in tower_output.pooler_output])
+        return torch.cat([part.flatten(0, -2) for part in encoded.pooler_output])
 
     def decoder_inputs(self, embeddings: Tensor, rows: Tensor, features: Tensor) -> dict[str, Any]:
         """Returns the language model's arguments: `embeddings` [B, T, H], with `features` in the placeholders.

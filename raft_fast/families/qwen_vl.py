@@ -65,11 +65,11 @@ class QwenVL(VisionFamily):
         is_image = tokens[None] == self.processor.image_token_id
         return super().stock_inputs(tokens, images) | {"mm_token_type_ids": is_image.int()}
 
-    def patch(self, model: Any, patches: Patches, tower_attention: str | None) -> None:
+    def patch(self, model: Any, patches: Patches, vision_attention: str | None) -> None:
         encoder = model.model.visual
         patches.set(encoder.patch_embed.proj, "forward", partial(_embed_patches, encoder.patch_embed.proj))
-        if tower_attention:
-            patches.set(encoder.config, "_attn_implementation", tower_attention)
+        if vision_attention:
+            patches.set(encoder.config, "_attn_implementation", vision_attention)
 
 
 def _add_at(hidden: Tensor, mask: Tensor, features: Tensor) -> Tensor:
@@ -89,9 +89,9 @@ class Qwen3VL(QwenVL):
     def feature_width(self) -> int:
         return self.text_config.hidden_size * (1 + len(self.config.vision_config.deepstack_visual_indexes))
 
-    def features(self, tower_output: Any) -> Tensor:
+    def features(self, encoded: Any) -> Tensor:
         levels = []
-        for level in [tower_output.pooler_output, *tower_output.deepstack_features]:
+        for level in [encoded.pooler_output, *encoded.deepstack_features]:
             if not isinstance(level, Tensor):  # split by image
                 level = torch.cat(level)
             levels.append(level)
@@ -104,7 +104,7 @@ class Qwen3VL(QwenVL):
         deep_stack = {"visual_pos_masks": mask, "deepstack_visual_embeds": deeper}
         return super().decoder_inputs(embeddings, rows, first) | deep_stack
 
-    def patch(self, model: Any, patches: Patches, tower_attention: str | None) -> None:
-        super().patch(model, patches, tower_attention)
+    def patch(self, model: Any, patches: Patches, vision_attention: str | None) -> None:
+        super().patch(model, patches, vision_attention)
         # The stock method indexes with a boolean mask, which makes the host wait for the GPU.
         patches.set(model.get_decoder(), "_deepstack_process", _add_at)

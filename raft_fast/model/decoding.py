@@ -57,7 +57,8 @@ class Replies:
     def choose(self, replies: Sequence[int], logits: Tensor) -> Tensor:
         """Returns a token for each row, or -1 where nothing can be drawn."""
         if not self._decoding.temperature:
-            return logits.argmax(-1)
+            best = logits.max(-1)
+            return best.indices.masked_fill(~best.values.isfinite(), -1)
         logits = logits / self._decoding.temperature
         if self._decoding.top_p < 1:
             logits = TopPLogitsWarper(self._decoding.top_p)(None, logits)
@@ -73,7 +74,7 @@ class _GrowingLayer(DynamicLayer):
     """A layer of the cache that keeps spare room. transformers' own copies all its keys and values for each token."""
 
     def __init__(self, layer: DynamicLayer) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._key_room: Tensor = layer.keys  # [B, heads, length and spare tokens, D]
         self._value_room: Tensor = layer.values
 

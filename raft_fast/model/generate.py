@@ -18,10 +18,11 @@ from transformers import GenerationConfig
 
 from raft_fast.batch.tokenize import Decoding, TokenSequence
 from raft_fast.batch.tree import IDLE, load_pixels
+from raft_fast.errors import error_line
 from raft_fast.families.base import Family, VisionFamily
+from raft_fast.images import ImageFile
 from raft_fast.model.decoding import SPARE_TOKENS, Batch, Replies, decode, decode_stock, use_grouped_attention
 from raft_fast.model.frozen import fp8_weights, product_dtype
-from raft_fast.model.shared_rows.check import error_line
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
 from raft_fast.model.spec import GenerationSpec
 from raft_fast.model.vision import Features, ImageFeatures
@@ -360,7 +361,7 @@ class Generator:
 
     def _features(self, prompts: Sequence[TokenSequence], images: ImageFeatures) -> list[Tensor]:
         """Returns the features [tokens, width] of each of the prompts' images. A distinct image is encoded once."""
-        shown = []
+        shown: list[ImageFile] = []
         for prompt in prompts:
             shown += prompt.images
         calls = images.in_calls(images.missing(shown), self._limits.image_tokens)
@@ -369,6 +370,6 @@ class Generator:
         for call in calls:
             pixels = load_pixels(images.family, call, even_if_none=True)
             assert pixels
-            fresh |= images.by_image(pixels, images.run_tower(self._model, pixels, self._model.device))
+            fresh |= images.by_image(pixels, images.run_encoder(self._model, pixels, self._model.device))
         images.keep(fresh)
         return images.look_up(shown, fresh, self._model.device)

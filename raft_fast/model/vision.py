@@ -63,13 +63,13 @@ class ImageFeatures:
             if image in self._cache:
                 self._cache[image] = self._cache.pop(image)
 
-    def run_tower(self, model: Any, pixels: Pixels, device: torch.device) -> Tensor:
+    def run_encoder(self, model: Any, pixels: Pixels, device: torch.device) -> Tensor:
         """Runs the vision encoder. Returns [tokens, width], one image after another."""
         inputs = {name: value.to(device, non_blocking=True) for name, value in pixels.inputs.items()}
         return self.family.encode(model, inputs)
 
     def by_image(self, pixels: Pixels, features: Tensor) -> Features:
-        """Splits the result of `run_tower`."""
+        """Splits the result of `run_encoder`."""
         if not pixels.images:
             return {}
         lengths = [self.family.image_length(image) for image in pixels.images]
@@ -98,14 +98,14 @@ class ImageFeatures:
             elif device.type == "cuda":
                 features.append(self._cache[image].pin_memory().to(device, non_blocking=True))
             else:
-                features.append(self._cache[image])
+                features.append(self._cache[image].to(device))
         return features
 
     def rows(self, model: Any, images: Sequence[ImageFile], pixels: Pixels | None, device: torch.device) -> Tensor:
         """Returns the images' features [tokens, width]: from the encoder for those in `pixels`, else from the cache."""
         if pixels is None:
             return torch.cat(self.look_up(images, {}, device))
-        encoded = self.run_tower(model, pixels, device)
+        encoded = self.run_encoder(model, pixels, device)
         fresh = self.by_image(pixels, encoded)
         if self.outlives_run or not model.training:  # a run caches the images that it repeats before its first step
             self.keep(fresh)

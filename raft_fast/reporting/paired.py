@@ -9,6 +9,8 @@ import numpy as np
 
 Marks = Sequence[Sequence[bool]]  # [seed, row]: whether the answer is right
 
+_UNSEEN_GAIN = 1.5  # times the largest that was seen. At 1, a rare kind of group gave 12% false findings.
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -40,11 +42,13 @@ def _critical_value(degrees_of_freedom: int) -> float:
 def _with_a_won_and_a_lost_group(gains: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns each group's mean gain over the seeds and its size, followed by those of two made-up groups.
 
-    Without them a few disagreements that point one way would look certain. One is won and one is lost, by as much as
-    any real group was with any seed, and at least by a row. For single rows that is Bonett and Price's adjustment.
+    Without them a few disagreements that point one way would look certain, though few groups may just lack a rare
+    kind that points the other. One is won and one is lost, by more than any real group was with any seed where its size
+    allows. For single rows that is Bonett and Price's adjustment.
     """
-    gain = max(np.abs(gains).max(), 1)
     size = np.median(sizes)
+    largest = max(np.abs(gains).max(), 1)
+    gain = max(min(_UNSEEN_GAIN * largest, size), largest)
     return np.append(gains.mean(0), [gain, -gain]), np.append(sizes, [size, size])
 
 

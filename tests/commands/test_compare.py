@@ -85,7 +85,7 @@ def calls(monkeypatch):
 
     count(load, "load_stock_model", lambda *_: ["loads"])
     count(comparison_rows, "read_data_set", lambda *_: ["readings"])
-    count(ImageFeatures, "run_tower", lambda _, model, pixels, device: [each.path.name for each in pixels.images])
+    count(ImageFeatures, "run_encoder", lambda _, model, pixels, device: [each.path.name for each in pixels.images])
     for name in ("train", "evaluate"):
         count(compare, name, lambda config, *_: [config.output.as_posix().partition("/runs")[2]])
     return counts

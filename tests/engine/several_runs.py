@@ -50,7 +50,7 @@ def _(plan, *arguments):
     return replace(plan(*arguments), **case.get("plan", {}))
 
 
-@watch(ImageFeatures, "run_tower")
+@watch(ImageFeatures, "run_encoder")
 def _(run, features, model, pixels, device):
     seen.setdefault("encoded", Counter()).update(image.path.name for image in pixels.images)
     return run(features, model, pixels, device)

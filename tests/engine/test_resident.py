@@ -37,7 +37,7 @@ def calls(monkeypatch):
 
     count(load, "load_stock_model", lambda *_: ["loads"])
     count(starting, "choose_kernels", lambda *_: ["choices"])
-    count(ImageFeatures, "run_tower", lambda _, model, pixels, device: [each.path.name for each in pixels.images])
+    count(ImageFeatures, "run_encoder", lambda _, model, pixels, device: [each.path.name for each in pixels.images])
     return counts
 
 

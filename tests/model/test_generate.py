@@ -154,8 +154,9 @@ def test_what_a_model_cannot_do_is_left_out_with_one_warning(tiny_model, tmp_pat
     assert warnings.text.count("falling back") == 1 and message in warnings.text
 
 
-def test_logits_that_are_not_finite_are_an_error(tiny_model, tmp_path):
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_logits_that_are_not_finite_are_an_error(tiny_model, tmp_path, temperature):
     case = Case(tiny_model, tmp_path, "llama")
     case.model.lm_head.register_forward_hook(lambda *call: call[2] * torch.nan)
     with pytest.raises(UserError, match="not finite"):
-        case.generate(temperature=1.0)
+        case.generate(temperature=temperature)

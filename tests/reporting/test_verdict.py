@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from evidence.verdict import GROUP_SIZES, found_shares, made_up
 from raft_fast.errors import UserError
 from raft_fast.reporting import paired
 from raft_fast.reporting.paired import paired_difference
@@ -15,30 +16,12 @@ from raft_fast.reporting.verdict import Outcome, compare_outcomes
 from raft_fast.reporting.verdict_page import advice, opening_page
 
 N_TRIALS = 400
-GROUPS = {
-    "40 of 10": [10] * 40,
-    "8 of 50": [50] * 8,
-    "3 of 50": [50] * 3,
-    "1 to 20": list(range(1, 21)),
-    "one large": [200] + [1] * 100,
-    "long tail": [200 // rank for rank in range(1, 41)],
-}
+GROUPS = {name: sizes for name, sizes in GROUP_SIZES.items() if max(sizes) > 1}
 
 
 @pytest.fixture(autouse=True)
 def look_up_each_quantile_once(monkeypatch):
     monkeypatch.setattr(paired, "_critical_value", functools.cache(paired._critical_value))
-
-
-def made_up(rng, effect, sizes=(1,) * 600, n_seeds=3, seed_spread=0.0, group_spread=0.0, shared=0.7):
-    """Returns two methods' marks, and the groups. Rows differ in difficulty, and the effect by group and by seed."""
-    groups = np.repeat(np.arange(len(sizes)), sizes)
-    base = rng.uniform(0.3, 0.7, len(groups))
-    of_group = rng.choice([-group_spread, group_spread], len(sizes))
-    gain = effect + rng.normal(0, seed_spread, (n_seeds, 1)) + of_group[groups]
-    luck = rng.random((2, n_seeds, len(groups)))
-    own_luck = np.where(rng.random(luck[0].shape) < shared, luck[0], luck[1])
-    return own_luck < base + gain, luck[0] < base, groups
 
 
 @pytest.mark.parametrize(
@@ -49,7 +32,7 @@ def made_up(rng, effect, sizes=(1,) * 600, n_seeds=3, seed_spread=0.0, group_spr
         {"group_spread": 0.25},
         {"seed_spread": 0.02, "n_seeds": 5},
         {"sizes": [1] * 20, "shared": 0.95},
-        {"sizes": GROUPS["long tail"], "group_spread": 0.2},
+        {"sizes": GROUPS["40 in a long tail"], "group_spread": 0.2},
     ],
 )
 @pytest.mark.parametrize("effect", [0, 0.05])
@@ -63,13 +46,14 @@ def test_the_interval_holds_the_true_effect(effect, noise):
 @pytest.mark.parametrize("seeds", [{"n_seeds": 2}, {"n_seeds": 3}, {"n_seeds": 5, "seed_spread": 0.05}])
 @pytest.mark.parametrize("sizes", GROUPS.values(), ids=GROUPS)
 def test_grouped_rows_give_at_most_five_percent_false_findings(sizes, seeds):
-    rng = np.random.default_rng(0)
-    n_found = n_found_over_rows = 0
-    for _ in range(N_TRIALS):
-        first, second, groups = made_up(rng, 0, sizes, group_spread=0.25, **seeds)
-        n_found += paired_difference(first, second, groups).verdict != "can't tell"
-        n_found_over_rows += paired_difference(first, second, np.arange(len(groups))).verdict != "can't tell"
-    assert n_found <= 0.05 * N_TRIALS < n_found_over_rows
+    by_groups, by_rows = found_shares(N_TRIALS, 0, sizes, group_spread=0.25, **seeds)
+    assert by_groups <= 0.05 < by_rows
+
+
+@pytest.mark.parametrize("n_groups", [8, 12, 16])
+def test_a_losing_kind_of_group_that_few_groups_often_lack_gives_few_false_findings(n_groups):
+    by_groups, _ = found_shares(N_TRIALS, 0, [200] * n_groups, group_spread=0.3, losing_share=0.2)
+    assert by_groups <= 0.05
 
 
 @pytest.mark.parametrize(

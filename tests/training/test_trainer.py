@@ -38,13 +38,13 @@ def settings(tiny_model, tmp_path):
 def test_the_image_cache_is_bounded_and_off_when_the_tower_trains(
     settings, train_here, monkeypatch, change, cache_bytes, expected
 ):
-    encoded, run_tower = Counter(), ImageFeatures.run_tower
+    encoded, run_encoder = Counter(), ImageFeatures.run_encoder
 
     def counting(features, model, pixels, device):
         encoded.update(image.path.name for image in pixels.images)
-        return run_tower(features, model, pixels, device)
+        return run_encoder(features, model, pixels, device)
 
-    monkeypatch.setattr(ImageFeatures, "run_tower", counting)
+    monkeypatch.setattr(ImageFeatures, "run_encoder", counting)
     if cache_bytes:
         monkeypatch.setattr(start, "host_bytes", lambda: 4 * cache_bytes)
     train_here(**settings | change, startup_check=False)

@@ -155,7 +155,8 @@ def evaluation_config(config: CompareConfig, run: TrainConfig | None, split: str
     settings = _shared(config, EvalConfig)
     settings.update(data=config.rows_file(split), overwrite=True, shard=config.shard_weights == "always")
     if run is None:
-        return EvalConfig(**settings | {"output": config.output / "runs" / "untrained" / split})
+        settings["output"] = config.output / "runs" / "untrained" / split
+        return EvalConfig(**settings)
     settings.update(output=run.output / split, reasoning=answers_with_reasoning(run))
     if run.full_fine_tuning:
         settings["model"] = str(trained_weights(run))

@@ -16,7 +16,7 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
 from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import Sharing
-from raft_fast.errors import UserError
+from raft_fast.errors import UserError, error_line
 from raft_fast.families.base import VisionFamily
 from raft_fast.images import ImageFile
 from raft_fast.model.frozen import fp8_weights, product_dtype, tolerances
@@ -32,13 +32,6 @@ _MOST_FP8_MOVEMENT = 0.15
 _SHARINGS = "none", "pair", "all"  # from the least to the most
 _ANSWER = "The first one."
 _TRACES = "There are two of them, and the first is the larger.", "There are two, so it is the last."
-
-
-def error_line(error: Exception) -> str:
-    """Returns a library's error as one short line."""
-    if isinstance(error, UserError):
-        return str(error)
-    return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
 
 
 def _has_capacity(decoder: Any) -> bool:

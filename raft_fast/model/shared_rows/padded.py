@@ -152,7 +152,7 @@ def can_place_features(model: Any, family: VisionFamily, sequence: TokenSequence
     try:
         with showing_pixels(model, family, [sequence], inputs) as own_pixels:
             from_pixels = decoder_arguments(model, inputs | own_pixels)
-        features = ImageFeatures(family, 0).run_tower(model, pixels, model.device)
+        features = ImageFeatures(family, 0).run_encoder(model, pixels, model.device)
         with placing_features(model, family, [sequence], True, features):
             from_features = decoder_arguments(model, inputs)
     except Exception:  # it cannot do without pixels, or hands its decoder something else
