@@ -1,1 +1,1 @@
-"""The experiments of docs/evidence.md."""
+"""The experiments of docs/results.md."""

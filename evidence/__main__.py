@@ -28,7 +28,7 @@ def main(
     output: Path = Path("runs/evidence"),
     results: Path = Path("evidence/results"),
 ) -> None:
-    """Run the experiments of docs/evidence.md. A second call skips the trainings and evaluations that have finished.
+    """Run the experiments of docs/results.md. A second call skips the trainings and evaluations that have finished.
 
     Args:
         commonsenseqa: The folder with train_rand_split.jsonl and dev_rand_split.jsonl.
