@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import logging
 import os
@@ -40,10 +41,25 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def forget_log_handlers():
+def forget_the_commands_logging():
     """A command's handler writes to the output of the test that ran it, which is closed afterwards."""
     yield
-    logging.getLogger("raft_fast").handlers.clear()
+    logger = logging.getLogger("raft_fast")
+    logger.handlers.clear()
+    logger.setLevel(logging.NOTSET)
+    logger.propagate = True
+
+
+@pytest.fixture(autouse=True)
+def spare_the_garbage_collector():
+    """DeepSpeed collects garbage several times as it starts, and would walk all that the libraries hold."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def restore_the_stock_linear(monkeypatch):
+    """A sharded run leaves DeepSpeed's in its place, which would slow every later test and serve in its reference."""
+    monkeypatch.setattr(torch.nn.functional, "linear", torch._C._nn.linear)
 
 
 @pytest.fixture(scope="session")

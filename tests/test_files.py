@@ -1,6 +1,5 @@
 import errno
 import fcntl
-import logging
 import os
 import subprocess
 import sys
@@ -39,6 +38,5 @@ def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch, caplo
         raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    monkeypatch.setattr(logging.getLogger("raft_fast"), "propagate", True)
     with exclusive_lock(tmp_path / ".lock", "in use"):
         assert f"cannot lock {tmp_path} against other runs: {os.strerror(code)}" in caplog.text

@@ -3,12 +3,13 @@ import json
 import subprocess
 import sys
 import zipfile
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import gpu_check, step, wheels
+from benchmarks import generation, gpu_check, step, wheels
 from benchmarks.measuring import peak_bytes
 from benchmarks.step_results import OURS
 
@@ -16,8 +17,8 @@ from benchmarks.step_results import OURS
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this would be the real check")
 def test_the_rehearsal_runs_every_rival_that_a_cpu_can(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark would measure nothing
-    # The other stages differ from these in a flag.
-    stages = "step", "commands-fp8", "generation", "profile", "gpu-tests", "step-rest", "loss-rest"
+    # The other stages differ from these in a flag, or are tested below without a process of their own.
+    stages = "commands-fp8", "step-rest", "loss-rest"
     command = [sys.executable, "-m", "benchmarks.gpu_check", tmp_path, "--only", *stages]
     result = subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + (tmp_path / "check.log").read_text()[-6000:]
@@ -35,15 +36,30 @@ def test_the_rehearsal_runs_every_rival_that_a_cpu_can(tmp_path, monkeypatch):
     assert len(steps) > 10 and all(entry.get("seconds") for entry in steps.values())
     for rival in ("Padded RAFT", "Padded RAFT with Liger", "Flat varlen RAFT"):
         assert steps[rival]["first_step"] == pytest.approx(steps["raft_fast"]["first_step"], rel=1e-4)
-    assert "| `aten::mm` |" in (tmp_path / "profile.md").read_text()
     assert steps["raft_fast --quantize fp8"]["first_step"][0] == pytest.approx(
         steps["raft_fast"]["first_step"][0], 0.05
     )
 
     commands = json.loads((tmp_path / "commands-tiny-fp8.json").read_text())
     assert 0 < commands["train"]["planned_gb"] < commands["train"]["peak_gb"] and commands["eval"]["rows"] == 2
-    assert json.loads((tmp_path / "generation-tiny-none.json").read_text())["raft_fast"]["tokens_per_second"] > 0
-    assert len(list(tmp_path.iterdir())) == 10
+    assert len(list(tmp_path.iterdir())) == 8
+
+
+def run_stage_here(module, stage, folder, monkeypatch):
+    monkeypatch.setattr(sys, "argv", gpu_check.commands(folder, rehearsal=True)[stage])
+    assert not module.main()
+
+
+def test_the_profile_lists_the_steps_operators(tmp_path, monkeypatch, ranks):
+    monkeypatch.setattr(step, "join_ranks", lambda: nullcontext(ranks))
+    run_stage_here(step, "profile", tmp_path, monkeypatch)
+    assert "| `aten::mm` |" in (tmp_path / "profile.md").read_text()
+
+
+def test_the_generation_benchmark_samples_every_reply(tmp_path, monkeypatch):
+    run_stage_here(generation, "generation", tmp_path, monkeypatch)
+    results = json.loads((tmp_path / "generation-tiny-none.json").read_text())
+    assert (results["raft_fast"]["completions"], results["stock"]["completions"]) == (40, 32)
 
 
 @pytest.mark.parametrize(

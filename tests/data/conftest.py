@@ -1,5 +1,4 @@
 import json
-import logging
 
 import pytest
 from PIL import Image
@@ -23,9 +22,3 @@ def read(tmp_path, monkeypatch):
         return read_examples(tmp_path / name, DataConfig(**settings))
 
     return read
-
-
-@pytest.fixture(autouse=True)
-def logs_reach_caplog(monkeypatch):
-    """A command that an earlier test ran has cut them off."""
-    monkeypatch.setattr(logging.getLogger("raft_fast"), "propagate", True)

@@ -86,7 +86,8 @@ def test_a_narrower_model_runs_larger_micro_batches_as_far_as_memory_allows(cub,
 
     small = workload(save_family("small", tmp_path), None, SHAPES["cub"], 1, tmp_path)
     assert (tokens(cub, 500), tokens(small, 500), tokens(small, 500, "cpu")) == (8192, 131_072, 2048)
-    assert 8192 < tokens(small, 24) < 2 * 8192 < tokens(small, 80) < 131_072
+    assert 8192 < tokens(small, 24) < tokens(small, 80) < 131_072
+    assert tokens(small, 80) / tokens(small, 24) == pytest.approx(80 / 24, rel=0.05)  # its weights take next to nothing
 
 
 def test_the_plan_keeps_fp8s_transposes_only_where_they_fit(cub):

@@ -31,7 +31,8 @@ def test_batched_figures_are_those_of_the_stock_model_row_by_row(
     metrics, predictions = evaluate_here(*["--reasoning"] * reasoning, **settings)
 
     assert [(row["output"], row["output_tokens"]) for row in predictions] == replies
-    assert [row["correct"] for row in predictions] == [text in (replies[1][0], replies[3][0]) for text, _ in replies]
+    accepted = {replies[1][0], replies[3][0]} - {""}  # an empty reply never reaches a matcher
+    assert [row["correct"] for row in predictions] == [text in accepted for text, _ in replies]
     scores = [
         {other["answer"]: plain.logprobs(row, row["question"], other["answer"]) for other in rows} for row in rows
     ]

@@ -1,5 +1,7 @@
 """Compiles every kernel that can be launched on one GPU, with no GPU, and prints what was built as JSON.
 
+    python tests/kernels/compile_for_target.py 90 [DTYPE ...]
+
 It is a program of its own because the interpreter, once switched on, replaces the compiler for the whole process.
 The launches are the package's own: only the driver and the clock are replaced, and kernels are built but not started.
 """
@@ -99,7 +101,7 @@ def run_fp8_layers(n_rows=3):
     run_mlp(stream, 4, is_joined=True).sum().backward()
 
 
-def main(architecture):
+def main(architecture, dtypes):
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
@@ -120,7 +122,7 @@ def main(architecture):
         for kernel in set(launched) - set(builds):
             builds[kernel] = {"dtype": str(dtype), "kind": kind} | describe(kernel)
 
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+    for dtype in dtypes:
         for blocks, reward in itertools.product(tuning.candidates(card, dtype), ("log_odds", "mean_logprob")):
             with mock.patch.object(tile_triton, "tuned_blocks", return_value=blocks):
                 run_loss(dtype, reward=reward)
@@ -136,7 +138,8 @@ def main(architecture):
         run_fp8_layers()
         record(torch.bfloat16, "fp8")
 
-    run_loss(torch.bfloat16)
+    with mock.patch.object(torch, "equal", return_value=True):  # no kernel has written the results that tuning compares
+        run_loss(torch.bfloat16)
     first_timings = tuning.do_bench.call_count
     for n_rows, vocabulary in ((1, 1), (16, 257), (17, 4096), (300, 1000)):
         bias = torch.zeros(vocabulary + 1)[1:]
@@ -157,4 +160,4 @@ def main(architecture):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), [getattr(torch, name) for name in sys.argv[2:]] or list(RANKS))

@@ -19,6 +19,8 @@ GPUS = {
     100: (227, "tcgen05.mma"),  # B200
     120: (99, "mma.sync"),  # RTX 5090
 }
+# A dtype takes up to half a minute on each. float16 serves older GPUs, and float32 needs the most shared memory.
+OTHER_DTYPES = {80: ["float16"], 89: ["float32"]}
 
 pytestmark = pytest.mark.parametrize("architecture", GPUS)
 
@@ -29,7 +31,7 @@ def reports(pytestconfig):
 
     def compile_for(architecture):
         program = Path(__file__).with_name("compile_for_target.py")
-        command = [sys.executable, program, str(architecture)]
+        command = [sys.executable, program, str(architecture), "bfloat16", *OTHER_DTYPES.get(architecture, [])]
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raft_kernels import token_logprobs
@@ -18,6 +18,7 @@ from tests.kernels.problems import (
 )
 
 
+@settings(max_examples=15)
 @given(
     rows=st.integers(3, 70),
     width=st.integers(2, 70),

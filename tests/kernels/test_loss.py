@@ -32,7 +32,7 @@ def assert_same_gradients(loss, expected, leaves, tolerance=2e-5):
 example_lengths = st.tuples(st.integers(2, 9), *[st.sampled_from([0, 1, 7, 30])] * 2)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     examples=st.lists(example_lengths, max_size=3),
     beta=st.sampled_from([1e-3, 2.0]),

@@ -1,6 +1,5 @@
 """Batched generation, against transformers' own `generate` on one prompt at a time."""
 
-import logging
 from dataclasses import replace
 
 import pytest
@@ -62,18 +61,12 @@ class Case:
         return [replies[row] for row in ORDER]
 
 
-@pytest.fixture
-def warnings(caplog):
-    logging.getLogger("raft_fast").propagate = True
-    return caplog
-
-
 @pytest.mark.parametrize("name", [*TEXT_MODELS, "qwen2_5_vl", "qwen3_vl", "smolvlm", *VISION_MODELS])
-def test_greedy_replies_are_the_stock_ones(tiny_model, tmp_path, warnings, monkeypatch, name):
+def test_greedy_replies_are_the_stock_ones(tiny_model, tmp_path, caplog, monkeypatch, name):
     monkeypatch.setattr(decoding, "SPARE_TOKENS", 2)  # so that the cache must grow again
     case = Case(tiny_model, tmp_path, name)
     assert case.generate() == case.stock()
-    assert "generation: falling back" not in warnings.text
+    assert "generation: falling back" not in caplog.text
 
 
 def test_each_prompt_runs_once_and_finished_rows_leave(tiny_model, tmp_path):
@@ -101,7 +94,7 @@ def test_the_batch_follows_free_memory_and_sampled_replies_do_not(tiny_model, tm
     assert replies == middle_replies == last_replies and len(set(map(tuple, replies))) > 20
 
 
-def test_running_out_of_memory_halves_the_batch(tiny_model, tmp_path, warnings):
+def test_running_out_of_memory_halves_the_batch(tiny_model, tmp_path, caplog):
     case = Case(tiny_model, tmp_path, "qwen2_5_vl")
     expected, most_rows = case.generate(temperature=1.0), 2
 
@@ -111,7 +104,7 @@ def test_running_out_of_memory_halves_the_batch(tiny_model, tmp_path, warnings):
 
     case.model.lm_head.register_forward_pre_hook(run_out)
     assert case.generate(temperature=1.0, size=8) == expected
-    assert "out of memory with 7 replies at once; going on with 3" in warnings.text
+    assert "out of memory with 7 replies at once; going on with 3" in caplog.text
     most_rows = 0
     with pytest.raises(torch.OutOfMemoryError):
         case.generate()
@@ -147,11 +140,11 @@ def keep_a_state_outside_the_cache(model):
     ("change", "message"),
     [(ignore_the_mask, "prompts of one length at a time"), (keep_a_state_outside_the_cache, "prompt for each reply")],
 )
-def test_what_a_model_cannot_do_is_left_out_with_one_warning(tiny_model, tmp_path, warnings, change, message):
+def test_what_a_model_cannot_do_is_left_out_with_one_warning(tiny_model, tmp_path, caplog, change, message):
     case = Case(tiny_model, tmp_path, "granite")
     change(case.model)
     assert case.generate(size=8) == case.generate() == case.stock()
-    assert warnings.text.count("falling back") == 1 and message in warnings.text
+    assert caplog.text.count("falling back") == 1 and message in caplog.text
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])

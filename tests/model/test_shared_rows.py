@@ -147,7 +147,6 @@ def look_ahead(model):
 )
 def test_a_fast_path_that_would_be_wrong_is_left_off_with_a_warning(tiny_model, tmp_path, caplog, change, message):
     folders, data = tiny_model("granite"), rows_for("granite", tmp_path)
-    logging.getLogger("raft_fast").propagate = True
     run = Run(folders, data, change)
     [warning] = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert message in warning

@@ -11,6 +11,7 @@ from raft_fast.engine import start
 from raft_fast.engine.ranks import Ranks
 from raft_fast.errors import Stopped, UserError
 from raft_fast.model import attention
+from raft_fast.model.generate import Generator
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.vision import ImageFeatures
 from raft_fast.training import loop
@@ -80,27 +81,29 @@ def test_running_out_of_memory_names_the_settings_to_change(settings, train_here
 def test_out_of_memory_in_validation_names_the_generation_batch_size_which_a_resume_may_change(
     settings, train_here, monkeypatch
 ):
-    generate, calls = PackedModel.generate, []
+    metrics, generate = settings["output"] / "metrics.jsonl", Generator._generate_batch
 
-    def greedy(model, prompts, *rest):
-        calls.append(len(prompts))
-        return torch.empty(2**50) if len(calls) == 2 else generate(model, prompts, *rest)
+    def greedy_after_training(*arguments):
+        return torch.empty(2**50) if metrics.exists() and read_lines(metrics) else generate(*arguments)
 
-    monkeypatch.setattr(PackedModel, "generate", greedy)
+    monkeypatch.setattr(Generator, "_generate_batch", greedy_after_training)
     settings |= {"eval_data": settings["data"], "max_new_tokens": 1, "startup_check": False}
     with pytest.raises(UserError, match=r"out of memory. Try, in this order: a lower --generation-batch-size"):
         train_here(**settings)
+    trained = read_lines(metrics)
+    monkeypatch.undo()
     train_here(**settings, generation_batch_size=2)
-    assert calls == [4, 4, 2, 2]
-    assert len(read_lines(settings["output"] / "metrics.jsonl")) == 3
+    assert read_lines(metrics) == trained and len(trained) == 3
+    assert (settings["output"] / "predictions/step-3.jsonl").exists()
 
 
-def test_validation_leaves_the_generation_settings_that_full_fine_tuning_saves(tmp_path, train_here):
+def test_full_fine_tuning_saves_greedy_generation_settings(tmp_path, train_here):
     model, data = tiny.save_model("llama", tmp_path / "model"), tiny.write_rows(tmp_path, tiny.rows([[]]))
     GenerationConfig(do_sample=True, temperature=0.3, eos_token_id=2).save_pretrained(model)
     recipe = {"steps": 1, "batch_size": 1, "max_new_tokens": 1, "full_fine_tuning": True}
     train_here(model=str(model), data=data, eval_data=data, output=tmp_path / "out", **recipe)
-    assert GenerationConfig.from_pretrained(tmp_path / "out/model").temperature == 0.3
+    saved = GenerationConfig.from_pretrained(tmp_path / "out/model")
+    assert not saved.do_sample and saved.temperature != 0.3 and saved.eos_token_id == [2]
 
 
 def test_a_stopped_run_has_loaded_one_tokenizer_and_leaves_no_signal_handler(
