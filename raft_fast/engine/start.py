@@ -27,6 +27,7 @@ from raft_fast.model import load
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
 from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.packed import PackedModel
+from raft_fast.model.quantization import keep_4bit_trainable
 from raft_fast.model.scoring import ScoringModel
 from raft_fast.model.shared_rows.check import SharedRowsCheck
 from raft_fast.model.shared_rows.model import SharedRowsModel
@@ -130,6 +131,7 @@ def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder,
     config = config.model_copy(update={"precision": str(dtype).removeprefix("torch.")})
     candidates = find_candidates(config, family, dtype, ranks)
     most_tokens = most_tokens_at_once(family, ranks.device.type)
+    keep_4bit_trainable(adapted)
     modes = {module: module.training for module in adapted.modules()}
     gpus = [ranks.device] if ranks.device.type == "cuda" else []
     with torch.random.fork_rng(gpus):

@@ -204,9 +204,15 @@ def set_4bit_precision(model: Any, dtype: torch.dtype) -> Any:
     for layer in layers:
         layer.compute_dtype = dtype
         layer.weight.quant_state.dtype = dtype
-        # On a CPU with AVX-512, a pass without gradients would repack the weight into a form with no backward pass.
-        layer.support_avx512bf16_for_cpu = False
+    keep_4bit_trainable(model)
     return model
+
+
+def keep_4bit_trainable(model: Any) -> None:
+    """On a CPU with AVX-512, a pass without gradients would repack 4-bit weights into a form with no backward pass."""
+    for module in model.modules():
+        if is_4bit(module):
+            module.support_avx512bf16_for_cpu = False
 
 
 def _joined_with(name: str, layers: Mapping[str, Any]) -> list[str]:

@@ -156,6 +156,8 @@ def test_a_4_bit_model_that_peft_has_prepared_errs_at_most_twice_as_much_as_its_
 
     exact = with_gradients(dequantized(model))
     stock_step = {name: value - LR * value.grad for name, value in with_gradients(model).items()}
+    for module in model.modules():
+        module.support_avx512bf16_for_cpu = True  # as bitsandbytes sets it on such a CPU
     args = hf.TrainingArguments("out", use_cpu=True, **ONE_SGD_STEP)
     RAFTTrainer(model, args, None, rows, None, plain.processor, beta=BETA).train()
     assert error_of_step(exact, dict(model.named_parameters())) < 2 * error_of_step(exact, stock_step) < 0.2
