@@ -51,6 +51,7 @@ def _llama_cpp(saved: SavedModel, folder: str) -> Server:
     if saved.cuts_tiles and not saved.image_processor["do_image_splitting"]:
         commands.append("gguf-set-metadata --force mmproj.gguf clip.vision.preproc_image_size 0")
         note += " It would show each image twice, as a tile and as an overview; a size of 0 leaves the tile out."
+        note += " It still puts a blank line before the image, which training did not. Prefer `transformers serve`."
     if saved.limits_pixels:
         side = saved.image_processor["patch_size"] * saved.image_processor["merge_size"]
         serve += f" --image-min-tokens {max(1, saved.image_options['min_pixels'] // side**2)}"
