@@ -3,7 +3,7 @@ SUITE ?= quick
 UPGRADE ?= --upgrade
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install constraints demo test lint wheel bench bench-step gpu-check
+.PHONY: install constraints demo test test-all lint wheel bench bench-step gpu-check
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ demo: install
 	.venv/bin/deepspeed launch/train.py
 
 test: install
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: install
 	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadfile
 
 lint: install

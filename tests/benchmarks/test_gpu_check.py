@@ -15,6 +15,7 @@ from benchmarks.step_results import OURS
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this would be the real check")
+@pytest.mark.slow
 def test_the_rehearsal_runs_every_rival_that_a_cpu_can(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # or pytest-benchmark would measure nothing
     # The other stages differ from these in a flag, or are tested below without a process of their own.

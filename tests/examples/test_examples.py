@@ -52,5 +52,6 @@ def two_ranks(tmp_path_factory):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks are CPU processes")
 @pytest.mark.parametrize("parallelism", ["ddp", "zero3", "fsdp2"])
+@pytest.mark.slow
 def test_two_ranks(two_ranks, parallelism, head):
     assert_trained_as_by_the_naive_loss(head, two_ranks[parallelism, head])

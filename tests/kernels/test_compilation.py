@@ -2,7 +2,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,57 +20,57 @@ GPUS = {
 }
 # A dtype takes up to half a minute on each. float16 serves older GPUs, and float32 needs the most shared memory.
 OTHER_DTYPES = {80: ["float16"], 89: ["float32"]}
+LIKE_89 = 80, 120  # they take its block shapes and its instruction
 
-pytestmark = pytest.mark.parametrize("architecture", GPUS)
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(each, marks=pytest.mark.slow) if each in LIKE_89 else each for each in GPUS]
+)
+def architecture(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def reports(pytestconfig):
+def report(pytestconfig, architecture):
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(pytestconfig.rootpath / "kernels")}
-
-    def compile_for(architecture):
-        program = Path(__file__).with_name("compile_for_target.py")
-        command = [sys.executable, program, str(architecture), "bfloat16", *OTHER_DTYPES.get(architecture, [])]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(zip(GPUS, pool.map(compile_for, GPUS), strict=True))
+    program = Path(__file__).with_name("compile_for_target.py")
+    command = [sys.executable, program, str(architecture), "bfloat16", *OTHER_DTYPES.get(architecture, [])]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
 
 def fp8_kernels(architecture):
     return {"_quantize_kernel"} if architecture >= 89 else set()
 
 
-def test_fp8_is_written_with_the_gpus_own_cast(reports, architecture):
-    casting = {build["kernel"] for build in reports[architecture]["builds"] if build["casts_to_fp8"]}
+def test_fp8_is_written_with_the_gpus_own_cast(report, architecture):
+    casting = {build["kernel"] for build in report["builds"] if build["casts_to_fp8"]}
     assert casting == ({"_quantize_kernel", "_norm_forward_kernel"} if architecture >= 89 else set())
 
 
-def test_every_configuration_fits_the_gpu_and_spills_nothing(reports, architecture):
-    builds = reports[architecture]["builds"]
+def test_every_configuration_fits_the_gpu_and_spills_nothing(report, architecture):
+    builds = report["builds"]
     assert {build["kernel"] for build in builds} == KERNELS | fp8_kernels(architecture)
     assert [build for build in builds if build["shared_bytes"] > GPUS[architecture][0] * 1024] == []
     assert [build for build in builds if build["spilled_bytes"]] == []
 
 
-def test_half_precision_products_use_the_tensor_cores_and_16_byte_loads(reports, architecture):
-    builds = reports[architecture]["builds"]
+def test_half_precision_products_use_the_tensor_cores_and_16_byte_loads(report, architecture):
+    builds = report["builds"]
     products = [build for build in builds if build["kernel"] in PRODUCT_KERNELS and "16" in build["dtype"]]
     products = [build for build in products if build["kind"] != "cublas"]
     assert {(*build["products"], *build["copy_bytes"]) for build in products} == {(GPUS[architecture][1], 16)}
 
 
-def test_the_layers_and_the_epilogue_load_16_bytes_at_once(reports, architecture):
-    builds = [build for build in reports[architecture]["builds"] if "16" in build["dtype"]]
+def test_the_layers_and_the_epilogue_load_16_bytes_at_once(report, architecture):
+    builds = [build for build in report["builds"] if "16" in build["dtype"]]
     layer_kernels = LAYER_KERNELS | fp8_kernels(architecture)
     streaming = [build for build in builds if build["kernel"] in layer_kernels or build["kind"] == "cublas"]
     assert {build["kernel"] for build in streaming} == layer_kernels | PRODUCT_KERNELS
     assert [build for build in streaming if not build["has_wide_loads"] and 16 not in build["copy_bytes"]] == []
 
 
-def test_other_tokens_vocabularies_and_options_cause_no_compiling_or_tuning(reports, architecture):
-    report = reports[architecture]
+def test_other_tokens_vocabularies_and_options_cause_no_compiling_or_tuning(report):
     assert report["first_timings"] > 0
     assert (report["later_builds"], report["later_timings"]) == ([], 0)

@@ -161,6 +161,7 @@ def test_the_bias_alone_can_be_trained(backend):
 
 
 @flat_and_peaked
+@pytest.mark.slow
 def test_a_trained_head_is_accumulated_in_float32(backend, spread):
     hidden, weight, targets = problem(rows=1, vocabulary=30, spread=spread, dtype=torch.float16)
     leaf = weight.clone().requires_grad_()

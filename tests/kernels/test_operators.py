@@ -30,7 +30,9 @@ def test_the_sequence_operators_pass_opcheck(backend):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(("compiler", "trained"), [("inductor", False), ("aot_eager", True)])
+@pytest.mark.parametrize(
+    ("compiler", "trained"), [pytest.param("inductor", False, marks=pytest.mark.slow), ("aot_eager", True)]
+)
 def test_torch_compile_traces_one_graph_for_all_lengths(backend, compiler, trained):
     torch.compiler.reset()
     eager = FusedLinearRAFTLoss(beta=0.5, softcap=20.0, backend=backend)

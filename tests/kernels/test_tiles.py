@@ -73,6 +73,7 @@ def test_more_than_two_billion_elements(backend, rows, width, vocabulary, spread
     assert relative_error(hidden.grad[-16:], last.grad) < torch.finfo(torch.bfloat16).eps
 
 
+@pytest.mark.slow
 def test_every_block_shape_is_right(monkeypatch):
     """With more blocks than fit in one group of the launch order, and a ragged edge each way."""
     card = tuning.card_of(torch.device(DEVICE))

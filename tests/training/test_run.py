@@ -63,6 +63,7 @@ def test_the_launcher_trains_an_adapter_that_plain_peft_generates_the_answers_wi
         assert plain.processor.decode(reply) == row["answer"] + "<|im_end|>"
 
 
+@pytest.mark.slow
 def test_raft_fast_train_runs_without_a_launcher_and_counts_what_it_leaves_out(settings):
     settings |= {"unpaired": "drop"}
     result = subprocess.run([*RAFT_FAST, "train", *flags(settings)], cwd=ROOT, capture_output=True, text=True)

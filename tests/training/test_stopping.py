@@ -41,6 +41,7 @@ def saved_message(settings):
     )
 
 
+@pytest.mark.slow
 def test_signals_save_and_exit_and_the_run_ends_as_an_unbroken_one(tiny_model, tmp_path):
     settings = recipe(tiny_model, tmp_path) | {"save_every": 0, "eval_every": 4, "workers": 1}
     terminate = partial(faults.signal_all, signal.SIGTERM)
