@@ -121,15 +121,8 @@ class FP8Weight:
         if x_fp8 is None:
             x_fp8 = self.quantize_rows(x)
         takes_bias = x.dtype == torch.bfloat16  # on a GPU, a float32 product takes none
-        product = torch._scaled_mm(
-            x_fp8.values,
-            self.values.T,
-            x_fp8.scales,
-            self._out_scales,
-            bias=self.bias if takes_bias else None,
-            out_dtype=x.dtype,
-            use_fast_accum=True,
-        )
+        bias = self.bias if takes_bias else None
+        product = fp8.scaled_product(x_fp8, self.values.T, self._out_scales, x.dtype, bias, fast_accumulation=True)
         if self.bias is not None and not takes_bias:
             product += self.bias
         return _plus(product, addend)
@@ -137,7 +130,7 @@ class FP8Weight:
     def backward(self, grad: Tensor, addend: LowRank | Tensor | None = None) -> Tensor:
         grad_fp8 = self.quantize_rows(grad)
         weight = self._column_major()
-        product = torch._scaled_mm(grad_fp8.values, weight, grad_fp8.scales, self._in_scales, out_dtype=grad.dtype)
+        product = fp8.scaled_product(grad_fp8, weight, self._in_scales, grad.dtype)
         return _plus(product, addend)
 
 
