@@ -160,7 +160,10 @@ class _Traffic(TorchDispatchMode):
         self._frozen = {weight.untyped_storage() for weight in frozen if weight.ndim == 2}
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        result = function(*arguments, **keywords or {})
+        if function is torch.ops.aten.addmm.dtype_out:  # torch 2.11 can't run it on meta tensors
+            result = keywords["out"]
+        else:
+            result = function(*arguments, **keywords or {})
         read = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
         written = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         name = function.overloadpacket.__name__
@@ -238,7 +241,8 @@ def count_layer(work: Workload, layers: str, quantize: Quantize = "none") -> Lay
         mock.patch("torch.cuda.device_of", lambda tensor: nullcontext()),
         mock.patch.object(Tensor, "is_cuda", True),  # where a float32 product takes its factors as they are
     ):
-        micro_batch()
+        with traffic:
+            micro_batch()
         traffic.bytes = traffic.operators = 0
         with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor), traffic:
             micro_batch()
