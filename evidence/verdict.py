@@ -65,6 +65,11 @@ def main() -> None:
     for (name, sizes), losing_share in itertools.product(GROUP_SIZES.items(), (0.5, 0.2)):
         by_groups, by_rows = found_shares(_N_TRIALS, 0, sizes, group_spread=0.25, losing_share=losing_share)
         print(f"no effect; groups: {name}; {losing_share:.0%} of them lose: {by_groups:.1%} ({by_rows:.1%})")
+    for n_groups in (8, 12, 16):  # the hardest case: so few often lack the losing kind
+        by_groups, by_rows = found_shares(_N_TRIALS, 0, [200] * n_groups, group_spread=0.3, losing_share=0.2)
+        print(f"no effect; groups: {n_groups} of 200; 20% of them lose 30 points: {by_groups:.1%} ({by_rows:.1%})")
+    by_groups, _ = found_shares(_N_TRIALS, 0.1, [50] * 12)
+    print(f"an effect of 10 points; 12 groups of 50: {by_groups:.1%}")
     for n_rows in (200, 400, 1000):
         by_groups, _ = found_shares(_N_TRIALS, 0.05, [1] * n_rows)
         print(f"an effect of 5 points; {n_rows} single rows: {by_groups:.1%}")

@@ -9,7 +9,7 @@ import numpy as np
 
 Marks = Sequence[Sequence[bool]]  # [seed, row]: whether the answer is right
 
-_UNSEEN_GAIN = 1.9  # times the largest that was seen: the least that keeps evidence/verdict.py's false findings to 5%
+_UNSEEN_GAIN = 1.9  # times the largest that was seen. At 1.5, a rare kind of group gives over 5% false findings.
 
 
 @dataclass(frozen=True)
