@@ -28,6 +28,7 @@ def speed_up_the_interpreter():
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
     speed_up_the_interpreter()
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so that --precision auto is float32 on every CPU, in child processes too
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # or inductor starts a process to try each of the CPU's instruction sets
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

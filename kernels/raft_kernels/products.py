@@ -4,6 +4,12 @@ import torch
 from torch import Tensor
 
 
+def cpu_has_bfloat16() -> bool:
+    """Whether this CPU multiplies bf16 natively, as Zen 4 and Xeons with AMX do. oneDNN only emulates it on others."""
+    is_native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def float32_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """Returns `left @ right` in float32. Rounding it to bf16 would lose RAFT's small reasoning term."""
     if not left.is_cuda or left.dtype == torch.float32:

@@ -19,6 +19,7 @@ from raft_fast.errors import UserError, loading
 from raft_fast.families.base import Family
 from raft_fast.model import quantization
 from raft_fast.model.frozen import fp8_weights
+from raft_kernels.products import cpu_has_bfloat16
 
 _MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"  # those whose out_proj peft refuses
 _VOCABULARY_WEIGHT = re.compile(r"(embed_tokens|wte|lm_head)(\.base_layer)?\.weight")
@@ -26,10 +27,11 @@ _PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal"  # peft's others rea
 
 
 def resolve_precision(precision: Precision, device: torch.device) -> torch.dtype:
+    """Returns the frozen weights' dtype. "auto" is bfloat16 on any device that multiplies it natively."""
     if precision != "auto":
         return getattr(torch, precision)
     if device.type != "cuda":
-        return torch.float32
+        return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
     if torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.bfloat16
     return torch.float16
