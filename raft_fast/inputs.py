@@ -172,25 +172,18 @@ def inputs_of(
 def _read(config: TrainConfig, checkpoint: Path | None) -> Inputs:
     """Reads the rows for a new run, or for the one that left that checkpoint."""
     assert config.data is not None
-    template = template_of_run(checkpoint.parent) if checkpoint else None
-    as_released = template is not None and template.framing == "prompt"
-    task = None if as_released else task_to_train_from(config)
-    if template:
-        task = (task or Task()).model_copy(update={"template": template})
+    task = task_to_train_from(config)
+    if checkpoint:
+        task = (task or Task()).model_copy(update={"template": template_of_run(checkpoint.parent)})
     fit = ModelFit(config, task, checkpoint)
     parts = [Part(config.data, TRAINING, lambda row: fit(_with_needed_traces(row, config)))]
     if config.eval_data:
         parts.append(Part(config.eval_data, VALIDATION, fit))
-    readings = read_data_set(parts, config, task, as_released)
+    readings = read_data_set(parts, config, task)
     report_bad_rows(readings, config.skip_bad_rows)
     training = readings[0].good
     held_out = readings[1].good if config.eval_data else []
     encoder = fit.encoder_for(training)
-    if as_released and len({row.task_question for row in training} - {None}) > 1:
-        logger.warning(
-            "warning: this run began under an earlier release, which asked its rows several questions, perhaps by "
-            "their labels. It goes on with those prompts; a new run would ask all rows alike"
-        )
     return inputs_of(config, training, held_out, encoder, readings[0].name)
 
 

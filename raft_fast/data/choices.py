@@ -137,16 +137,16 @@ def _two_readings(row: Question, forms: Sequence[str]) -> UserError:
     )
 
 
-def spells_out_choices(rows: Sequence[Question], form: str, must_be_plain: bool) -> bool:
-    """Returns whether every answer is a choice's text, and some are not in that form.
+def spells_out_choices(rows: Sequence[Question], form: str) -> bool:
+    """Returns whether the answers are clearly the choices' texts, and not in `form`.
 
-    It is plain if none is in that form, or if the answers are quoted beside `choices`, as we write them.
+    That is so if none fits `form`, or if some do not and all are JSON strings beside `choices`, as we write them.
     """
     if any(_by_text(row.answer, row.choices) is None for row in rows):
         return False
     n_in_form = sum(FORMS[form].find(row.answer, row.choices) is not None for row in rows)
     is_plain = n_in_form == 0 or all(row.likely_form == "text" for row in rows)
-    return n_in_form < len(rows) and (is_plain or not must_be_plain)
+    return n_in_form < len(rows) and is_plain
 
 
 def answer_form(rows: Sequence[Question], asked: str) -> tuple[str, ...]:

@@ -111,7 +111,7 @@ def _multiple_choice(drafts: Sequence[Draft]) -> list[Question]:
     ]
 
 
-def answer_formats(files: Sequence[Sequence[Draft]], asked: str, as_released: bool) -> list[str]:
+def answer_formats(files: Sequence[Sequence[Draft]], asked: str) -> list[str]:
     """Returns the --answer-format for each of a command's files.
 
     A file that plainly spells out its choices, as those that we write do, is exempt while another file takes the flag.
@@ -119,9 +119,9 @@ def answer_formats(files: Sequence[Sequence[Draft]], asked: str, as_released: bo
     if asked not in FORMS or asked == "text":
         return [asked] * len(files)
     questions = [_multiple_choice(drafts) for drafts in files]
-    is_exempt = [spells_out_choices(rows, asked, must_be_plain=not as_released) for rows in questions]
+    is_exempt = [spells_out_choices(rows, asked) for rows in questions]
     is_taken = any(rows and not exempt for rows, exempt in zip(questions, is_exempt, strict=True))
-    if any(files) and not (is_taken or as_released):
+    if any(files) and not is_taken:
         cause = "no row has choices for an answer to point at"
         if any(questions):
             first = next(rows[0] for rows in questions if rows)

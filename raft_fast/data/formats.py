@@ -35,7 +35,6 @@ _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open,
 class FileOptions:
     is_known: Callable[[str], bool]  # whether a column's name means something, by which a table's header is found
     encoding: str | None = None
-    as_released: bool = False  # read as for a run that began before tasks were saved
 
 
 def format_suffix(path: Path) -> str:

@@ -121,14 +121,14 @@ def _with_images(rows: Sequence[ParsedRow | BadRow]) -> Iterator[Example | BadRo
                 yield row if isinstance(row, BadRow) else _with_found_images(row, known)
 
 
-def open_part(part: Part, config: DataConfig, needs_answers: bool = True, as_released: bool = False) -> list[DataFile]:
+def open_part(part: Part, config: DataConfig, needs_answers: bool = True) -> list[DataFile]:
     """Opens each of the part's sources. Unless it `needs_answers`, a folder's images need no classes."""
     for path, count in Counter(path.resolve() for path in part.sources).items():
         if count > 1:
             raise UserError(f"{path} is given twice")
     files = []
     for path in part.sources:
-        reader = RowReader(path, config, needs_answers, as_released)
+        reader = RowReader(path, config, needs_answers)
         source = None if needs_answers else loose_images(path)
         split = ""
         if source is None:
@@ -179,16 +179,13 @@ def checked_part(part: Part, files: Sequence[DataFile], config: DataConfig) -> R
     return ReadResult(describe_paths(part.sources), with_plain_answers(good), bad)
 
 
-def read_data_set(
-    parts: Sequence[Part], config: DataConfig, task: Task | None = None, as_released: bool = False
-) -> list[ReadResult]:
+def read_data_set(parts: Sequence[Part], config: DataConfig, task: Task | None = None) -> list[ReadResult]:
     """Reads all the parts under one question, one list of classes and one system prompt. Returns a result for each.
 
-    `task` is that of the weights that the command starts from. `as_released` is for resuming what was begun before
-    tasks were saved: it gives the rows that were read then.
+    `task` is that of the weights that the command starts from.
     """
-    files = [open_part(part, config, as_released=as_released) for part in parts]
-    parse_files([file for of_part in files for file in of_part], config, task or Task(), as_released)
+    files = [open_part(part, config) for part in parts]
+    parse_files([file for of_part in files for file in of_part], config, task or Task())
     return [checked_part(part, of_part, config) for part, of_part in zip(parts, files, strict=True)]
 
 

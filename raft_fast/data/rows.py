@@ -50,11 +50,11 @@ def _drafts(rows: Sequence[Draft | BadRow]) -> list[Draft]:
 class RowReader:
     """Reads one source, and keeps track of its ids and of what goes unused."""
 
-    def __init__(self, name: object, config: DataConfig, needs_answers: bool = True, as_released: bool = False) -> None:
+    def __init__(self, name: object, config: DataConfig, needs_answers: bool = True) -> None:
         self._name = name
         self._needs_answers = needs_answers
         self.columns = Columns(config.columns)
-        self.file_options = FileOptions(self.columns.is_known, config.encoding, as_released)
+        self.file_options = FileOptions(self.columns.is_known, config.encoding)
         self._find_image = ImageFinder(config.download_images)
         self._source_of_id: dict[str, str] = {}
         self._images_of_index: dict[str, list[Path | str]] = {}
@@ -91,9 +91,7 @@ class RowReader:
         if earlier != record.source:
             raise UserError(f"the id {name!r} is already used at {earlier}; --columns id= numbers the rows anew")
         draft.images = self._images(record, draft.images)  # now, so that no embedded image stays in memory
-        if self.file_options.as_released:
-            draft.other_answers = ()
-        elif draft.other_answers and roles.column_of.get("reference") == "answers":
+        if draft.other_answers and roles.column_of.get("reference") == "answers":
             self._notes["rows have differing answers, of which the commonest is the label"] += 1
         return draft
 
@@ -192,21 +190,19 @@ def _task_for_labelled_rows(training: Sequence[DataFile], saved: Task) -> Task:
     return task
 
 
-def _parse_as_released(files: Sequence[DataFile], config: DataConfig) -> None:
-    """Asks each labelled row by itself, as runs did before tasks were saved, so that they resume on the same rows."""
+def prompts_before_tasks(files: Sequence[DataFile], question: str | None) -> list[Example]:
+    """Returns the rows, without answers, as adapters without a task.json were asked them: each labelled row alone."""
+    prompts = []
     for file in files:
-        file.draft(config.question, Task())
+        file.draft(question, Task())
         for row in file.labelled:
-            ask_labelled_rows([row], config.question or None, Task())
-        [answer_format] = answer_formats([_drafts(file.rows)], config.answer_format, as_released=True)
-        file.finish(answer_format, Task())
+            ask_labelled_rows([row], question or None, Task())
+        prompts += with_shared_question(finish_without_answers(_drafts(file.rows)))
+    return prompts
 
 
-def parse_files(files: Sequence[DataFile], config: DataConfig, saved: Task, as_released: bool = False) -> None:
+def parse_files(files: Sequence[DataFile], config: DataConfig, saved: Task) -> None:
     """Fills in each file's `parsed`, under one task. `saved` is that of the weights that the command starts from."""
-    if as_released:
-        _parse_as_released(files, config)
-        return
     training = [file for file in files if file.is_training]
     held_out = [file for file in files if not file.is_training]
     for file in training:
@@ -217,7 +213,7 @@ def parse_files(files: Sequence[DataFile], config: DataConfig, saved: Task, as_r
     ask_labelled_rows([row for file in files for row in file.labelled], config.question or None, task)
 
     drafts = [_drafts(file.rows) for file in training + held_out]
-    formats = iter(answer_formats(drafts, config.answer_format, as_released=False))
+    formats = iter(answer_formats(drafts, config.answer_format))
     for file in training:
         file.finish(next(formats), saved)
     if training:

@@ -135,14 +135,12 @@ class _SheetRow:
     faults: dict[int, str]  # what a cell holds in place of a value
 
 
-def _rows_below(sheet: Sheet, header: Header, as_released: bool) -> dict[int, _SheetRow]:
+def _rows_below(sheet: Sheet, header: Header) -> dict[int, _SheetRow]:
     """Returns {index: row} of the rows below the header that hold anything. A merged cell fills each of its rows."""
     rows: dict[int, _SheetRow] = {}
     for index, texts in enumerate(sheet.rows[header.line :], header.line):
         if any(texts):
             rows[index] = _SheetRow(dict(enumerate(texts)), {})
-    if as_released:
-        return rows
     for (index, column), fault in sheet.faults.items():
         if index >= header.line:
             rows.setdefault(index, _SheetRow({}, {})).faults[column] = fault
@@ -159,9 +157,9 @@ def _rows_below(sheet: Sheet, header: Header, as_released: bool) -> dict[int, _S
     return rows
 
 
-def _sheet_records(name: str, path: Path, sheet: Sheet, header: Header, as_released: bool) -> Iterator[Record]:
+def _sheet_records(name: str, path: Path, sheet: Sheet, header: Header) -> Iterator[Record]:
     _announce(name, header)
-    for index, row in sorted(_rows_below(sheet, header, as_released).items()):
+    for index, row in sorted(_rows_below(sheet, header).items()):
         source = f"{name}, row {index + 1}"
         texts = [row.cells.get(column, "") for column in range(max(row.cells, default=0) + 1)]
         faults = {}
@@ -182,7 +180,7 @@ def sheet_records(path: Path, options: FileOptions) -> dict[str, Iterator[Record
         sheet.rows = [_trimmed(row) for row in sheet.rows]
         header = _implied_header(sheet.rows, options.is_known) or _named_header(sheet.rows, options.is_known)
         if header:
-            sheets[name] = _sheet_records(f"{path}:{name}", path, sheet, header, options.as_released)
+            sheets[name] = _sheet_records(f"{path}:{name}", path, sheet, header)
         elif any(sheet.rows):
             unread[name] = max(sheet.rows[:_HEADER_WITHIN], key=len)
     if not sheets:

@@ -7,7 +7,7 @@ from pathlib import Path
 from raft_fast.batch.task import TASK_NAME, Task, TemplateOptions
 from raft_fast.config import ModelConfig, TrainConfig
 from raft_fast.data.reading import Part, describe_paths, open_part
-from raft_fast.data.rows import parse_files
+from raft_fast.data.rows import prompts_before_tasks
 from raft_fast.data.sources import SPLIT_NAMES
 from raft_fast.data.task import task_of
 from raft_fast.errors import UserError
@@ -38,9 +38,7 @@ def _migrated(folder: Path, recipe: TrainConfig) -> Task:
             raise UserError("its recipe names none")
         for source in recipe.data:
             _check_unchanged(source, folder / RECIPE_NAME)
-        files = open_part(Part(recipe.data), recipe, as_released=True)
-        parse_files(files, recipe, Task(), as_released=True)
-        rows = [row for file in files for row in file.examples]
+        rows = prompts_before_tasks(open_part(Part(recipe.data), recipe), recipe.question)
         if not rows:
             raise UserError(f"no row of {describe_paths(recipe.data)} can be used")
     except UserError as error:

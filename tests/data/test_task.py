@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.config import DataConfig, ModelConfig, TrainConfig
 from raft_fast.data.canonical import write_examples
-from raft_fast.data.reading import TEST, Part, read_data_set, read_examples
+from raft_fast.data.reading import TEST, Part, open_part, read_data_set, read_examples
+from raft_fast.data.rows import prompts_before_tasks
 from raft_fast.data.task import task_of
 from raft_fast.data.trained import task_in, trained_task
 from raft_fast.data.without_answers import read_without_answers
@@ -157,13 +158,11 @@ def test_a_damaged_task_is_named(tmp_path):
         task_in(tmp_path)
 
 
-def test_a_run_from_before_tasks_reads_the_rows_that_it_began_with(tmp_path):
-    rows = [*texts("positive", "neutral"), {"question": "Colour?", "answers": ["red", "red", "pink"]}]
-    [reading] = read_data_set([Part(save(tmp_path / "a.jsonl", rows))], DataConfig(), as_released=True)
-    assert [(row.question_with_choices, row.other_answers) for row in reading.good] == [
-        ("Text\n0.\n\nIs this review negative or positive?\nA. negative\nB. positive", ()),
-        ("Text<br />1.\n\nWhat is the label of this text?", ()),
-        ("Colour?", ()),
+def test_an_adapter_from_before_tasks_was_asked_each_labelled_row_alone(tmp_path):
+    files = open_part(Part(save(tmp_path / "a.jsonl", texts("positive", "neutral"))), DataConfig())
+    assert [row.question_with_choices for row in prompts_before_tasks(files, None)] == [
+        "Text\n0.\n\nIs this review negative or positive?\nA. negative\nB. positive",
+        "Text<br />1.\n\nWhat is the label of this text?",
     ]
 
 
@@ -184,7 +183,7 @@ def test_a_resumed_run_keeps_its_checkpoints_template_options_and_a_new_run_in_i
     config = TrainConfig(model=str(tiny_model("llama")[0]), data=data, objective="sft", output=tmp_path / "run")
     folder = RunFolder(config.output)
     (checkpoint := folder.checkpoints / "step-1").mkdir(parents=True)
-    [then] = read_data_set([Part(data)], config, as_released=True)
+    [then] = read_data_set([Part(data)], config)
     folder.write_unfinished(run_identity(config, then.good, []), {})
 
     resumed = read_inputs(config.model_copy(update={"overwrite": True}))

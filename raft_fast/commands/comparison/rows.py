@@ -44,7 +44,7 @@ class StoredSplit(NamedTuple):
     validation: Container[str]
 
 
-def _read(config: CompareConfig, fit: ModelFit, task: Task | None, as_released: bool) -> Splits:
+def _read(config: CompareConfig, fit: ModelFit, task: Task | None) -> Splits:
     """Returns the rows of --data, --eval-data and --test-data."""
     assert config.data
     parts = {"train": Part(config.data, TRAINING, fit)}
@@ -52,7 +52,7 @@ def _read(config: CompareConfig, fit: ModelFit, task: Task | None, as_released: 
         parts["validation"] = Part(config.eval_data, VALIDATION, fit)
     if config.test_data:
         parts["test"] = Part(config.test_data, TEST, fit)
-    readings = read_data_set(list(parts.values()), config, task, as_released)
+    readings = read_data_set(list(parts.values()), config, task)
     report_bad_rows(readings, config.skip_bad_rows)
     good = {name: reading.good for name, reading in zip(parts, readings, strict=True)}
     return Splits(good["train"], good.get("validation", []), good.get("test", []))
@@ -163,13 +163,13 @@ def read_splits(
     """Reads each file once, under one task.
 
     A comparison that is resumed gives its `template`, so that all its runs have one date and one format. One that an
-    earlier release began also gives its `stored` split, and its files are read as they were then.
+    earlier release began also gives its `stored` split.
     """
-    task = None if stored else task_to_train_from(config)
+    task = task_to_train_from(config)
     if template:
         task = (task or Task()).model_copy(update={"template": template})
     fit = ModelFit(config, task)
-    given = _read(config, fit, task, as_released=stored is not None)
+    given = _read(config, fit, task)
     splits = _with_stored_split(given, config, stored) if stored else _with_held_out(given, config)
     warnings: list[str] = []
     training = _trained_by_all(splits.train, config, warnings)
