@@ -19,11 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from raft_fast.batch.loader import Loader, StepInputs
 from raft_fast.cli import parse
+from raft_fast.commands.inputs import Inputs, read_inputs
 from raft_fast.config import TrainConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.ranks import Ranks, join_ranks
 from raft_fast.engine.start import start
-from raft_fast.inputs import Inputs, read_inputs
 from raft_fast.objectives import Scores, loss_terms
 from raft_fast.training.reasoning_share import ShareMeter, is_due
 from raft_fast.training.step import learning_rate, take_step

@@ -16,9 +16,9 @@ from benchmarks.measuring import DEVICE, DTYPE
 from benchmarks.step_workloads import Workload
 from benchmarks.trl_datasets import datasets_for_trl
 from raft_fast import RAFTTrainer
+from raft_fast.batch.images import load_image
 from raft_fast.batch.tokenize import TokenSequence
 from raft_fast.batch.tree import pack
-from raft_fast.images import load_image
 from raft_fast.model.attention import tree_attention
 from raft_fast.model.fast_path import FAST_PATHS, register_vision_attention
 from raft_fast.model.load import adapt

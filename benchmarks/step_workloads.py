@@ -13,6 +13,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import inspect_image
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
@@ -21,7 +22,6 @@ from raft_fast.config import TrainConfig
 from raft_fast.families import load_family
 from raft_fast.families.base import VisionFamily
 from raft_fast.families.other import OtherVisionFamily
-from raft_fast.images import inspect_image
 
 
 class Shape(NamedTuple):

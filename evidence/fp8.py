@@ -23,8 +23,8 @@ from evidence.summaries import Record, over_seeds, read_lines
 from evidence.traces import Published
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tree import PackedBatch, pack
+from raft_fast.commands.inputs import Inputs, read_inputs
 from raft_fast.config import TrainConfig
-from raft_fast.inputs import Inputs, read_inputs
 from raft_fast.model.fast_path import Kernels
 from raft_fast.model.load import adapt, load_stock_model
 from raft_fast.model.packed import PackedModel

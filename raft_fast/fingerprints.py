@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raft_fast.batch.images import ImageFile
 from raft_fast.config import ModelConfig, TrainConfig
 from raft_fast.errors import loading
 from raft_fast.files import cached_checksum, checksum
-from raft_fast.images import ImageFile
 from raft_fast.recipes import portable_settings
 
 if TYPE_CHECKING:

@@ -98,9 +98,9 @@ def ranks():
 @pytest.fixture(scope="session")
 def train_here(ranks):
     """Trains in the test's own process, as the only rank."""
+    from raft_fast.commands.inputs import read_inputs
     from raft_fast.commands.train import train
     from raft_fast.config import TrainConfig
-    from raft_fast.inputs import read_inputs
 
     def run(**settings):
         config = TrainConfig(**settings)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from raft_fast.images import ImageFile
+from raft_fast.batch.images import ImageFile
 
 MOST_CHOICES = len(ascii_uppercase)
 IMAGE_PLACE = "\ufffc"  # Unicode's object replacement character

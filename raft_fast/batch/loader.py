@@ -20,13 +20,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from raft_fast.batch.balance import Members, Size, assign_to_ranks, size_of
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.sampling import Draw, global_batch, replies_of
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
 from raft_fast.batch.tree import PackedBatch, Pixels, load_pixels, pack
 from raft_fast.config import ObjectiveConfig, Sharing
 from raft_fast.errors import UserError
 from raft_fast.families.base import VisionFamily
-from raft_fast.images import ImageFile
 from raft_fast.objectives import OBJECTIVES
 
 Item = TypeVar("Item")

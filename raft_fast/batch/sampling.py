@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import ImageFile
 from raft_fast.config import ObjectiveConfig
-from raft_fast.images import ImageFile
 from raft_fast.objectives import OBJECTIVES
 
 

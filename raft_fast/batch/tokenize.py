@@ -10,11 +10,11 @@ import numpy as np
 
 from raft_fast.batch.chat import ChatFormat, prompt_turns
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.sampling import Draw
 from raft_fast.batch.task import Task
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, ModelInputs
-from raft_fast.images import ImageFile
 
 _SPARE_TOKENS = 64  # for those that a tokenizer adds without a byte of text, such as SentencePiece's leading spaces
 

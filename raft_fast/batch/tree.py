@@ -19,10 +19,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from raft_fast.batch.images import ImageFile, load_image
 from raft_fast.batch.tokenize import TokenSequence
 from raft_fast.config import Sharing
 from raft_fast.families.base import VisionFamily
-from raft_fast.images import ImageFile, load_image
 
 # What a rank runs when it has nothing to do but must keep step with the others. None of it is scored.
 IDLE = TokenSequence(np.zeros(9, np.int64), np.arange(9), prompt_length=9, is_trace=False)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from raft_fast import recipes
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
+from raft_fast.commands.inputs import Inputs
 from raft_fast.data.trained import trained_task
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
 from raft_fast.evaluation.journal import Journal
 from raft_fast.evaluation.replies import RowReply
 from raft_fast.evaluation.settings import EvalConfig, check_source
-from raft_fast.inputs import Inputs
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks

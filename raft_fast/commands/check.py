@@ -13,11 +13,11 @@ from pydantic import PositiveInt
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import global_batch
+from raft_fast.commands.inputs import ModelFit
 from raft_fast.config import DataConfig, DataPaths, TrainConfig
 from raft_fast.data.canonical import canonical_row
 from raft_fast.data.reading import TRAINING, VALIDATION, Part, describe_overlap, read_data_set, report_bad_rows
 from raft_fast.data.traces import states_the_answer
-from raft_fast.inputs import ModelFit
 
 if TYPE_CHECKING:
     from raft_fast.batch.tokenize import TokenSequence

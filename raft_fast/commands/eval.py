@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raft_fast import fingerprints, recipes
 from raft_fast.batch.example import Example
 from raft_fast.commands.answering import ask_local, ask_server, checked_task
+from raft_fast.commands.inputs import Inputs, ModelFit
 from raft_fast.data.classes import describe_classes
 from raft_fast.data.reading import TEST, read_examples
 from raft_fast.engine.launcher import is_first_rank
@@ -20,7 +21,6 @@ from raft_fast.evaluation.settings import EvalConfig, fingerprint_of, stored_set
 from raft_fast.evaluation.stored import METRICS_NAME
 from raft_fast.evaluation.trained_on import read_trained_on
 from raft_fast.files import check_writable
-from raft_fast.inputs import Inputs, ModelFit
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.outputs import Outputs
 from raft_fast.reporting.classes import describe_by_class

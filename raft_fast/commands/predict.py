@@ -11,6 +11,7 @@ from tyro.conf import Suppress
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
 from raft_fast.commands.answering import ask_local, ask_server, checked_task
+from raft_fast.commands.inputs import Inputs, ModelFit
 from raft_fast.config import AnswerFormat, DataPaths
 from raft_fast.data.without_answers import read_without_answers
 from raft_fast.engine.launcher import is_first_rank
@@ -19,7 +20,6 @@ from raft_fast.evaluation.journal import Journal, journal_path
 from raft_fast.evaluation.replies import Prediction, unlabelled_predictions
 from raft_fast.evaluation.settings import EvalConfig, fingerprint_of
 from raft_fast.files import check_writable
-from raft_fast.inputs import Inputs, ModelFit
 from raft_fast.judge import load_matcher
 from raft_fast.outputs import Outputs
 

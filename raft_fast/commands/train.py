@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raft_fast.commands import demo
+from raft_fast.commands.inputs import Inputs, read_inputs
 from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.metrics import describe, summarise
-from raft_fast.inputs import Inputs, read_inputs
 from raft_fast.recipes import answers_with_reasoning
 from raft_fast.settings import resolve
 from raft_fast.training.result import SMALL_SHARE, TrainResult, best_step, median_share

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import ImageFile, inspect_image
 from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig
 from raft_fast.data.choices import with_plain_answers
@@ -17,7 +18,6 @@ from raft_fast.data.images import downloaded
 from raft_fast.data.rows import MOST_LISTED, BadRow, DataFile, ParsedRow, RowReader, parse_files
 from raft_fast.data.sources import loose_images, open_split
 from raft_fast.errors import CannotGoOn, UserError
-from raft_fast.images import ImageFile, inspect_image
 
 logger = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from raft_fast.batch.images import image_suffixes
 from raft_fast.data.arrow import hub_splits, is_saved_dataset, parquet_records, saved_splits
 from raft_fast.data.formats import FileOptions, format_suffix, json_records, open_unpacked, read_text
 from raft_fast.data.in_memory import rows_folder
@@ -17,7 +18,6 @@ from raft_fast.data.records import Label, Record
 from raft_fast.data.tables import sheet_records, table_records
 from raft_fast.errors import UserError
 from raft_fast.files import is_hub_name
-from raft_fast.images import image_suffixes
 
 logger = logging.getLogger(__name__)
 

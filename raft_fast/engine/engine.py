@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from raft_fast.batch.balance import micro_batches, prefix_order, size_of
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.loader import prefetch
 from raft_fast.batch.tokenize import Decoding, TokenSequence
 from raft_fast.batch.tree import PackedBatch, load_pixels, pack
@@ -23,7 +24,6 @@ from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.resident import ResidentModel
 from raft_fast.engine.zero import MOMENTS, FlatAdapter, ZeroModel
 from raft_fast.errors import UserError
-from raft_fast.images import ImageFile
 from raft_fast.model.generate import LIMITS, Generated, Generator
 from raft_fast.model.scoring import ScoringModel
 from raft_fast.model.spec import ModelSpec

@@ -18,8 +18,8 @@ from transformers import (
     AutoTokenizer,
 )
 
+from raft_fast.batch.images import ImageFile, load_image
 from raft_fast.errors import UserError
-from raft_fast.images import ImageFile, load_image
 from raft_fast.patches import Patches
 from raft_fast.recipes import RECIPE_NAME
 

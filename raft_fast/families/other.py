@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers import BatchFeature
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from raft_fast.batch.images import ImageFile
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, ModelInputs, VisionFamily
-from raft_fast.images import ImageFile
 from raft_fast.patches import Patches
 
 logger = logging.getLogger(__name__)

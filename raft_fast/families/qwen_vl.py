@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from raft_fast.batch.images import ImageFile
 from raft_fast.errors import UserError
 from raft_fast.families.base import VisionFamily
-from raft_fast.images import ImageFile
 from raft_fast.patches import Patches
 
 

@@ -6,9 +6,9 @@ from typing import Any
 # SmolVLM would import its text model during the sharded load, and DeepSpeed then breaks that class for later loads.
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+from raft_fast.batch.images import ImageFile
 from raft_fast.errors import UserError
 from raft_fast.families.base import VisionFamily
-from raft_fast.images import ImageFile
 
 
 class SmolVLM(VisionFamily):

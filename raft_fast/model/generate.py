@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.tokenize import Decoding, TokenSequence
 from raft_fast.batch.tree import IDLE, load_pixels
 from raft_fast.errors import error_line
 from raft_fast.families.base import Family, VisionFamily
-from raft_fast.images import ImageFile
 from raft_fast.model.decoding import SPARE_TOKENS, Batch, Replies, decode, decode_stock, use_grouped_attention
 from raft_fast.model.frozen import fp8_weights, product_dtype
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels

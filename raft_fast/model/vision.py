@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.tree import Pixels
 from raft_fast.families.base import VisionFamily
-from raft_fast.images import ImageFile
 
 Features = dict[ImageFile, Tensor]  # [tokens, width] each
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from raft_fast import recipes
 from raft_fast.batch.chat import template_kwargs
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.task import Task
 from raft_fast.errors import loading
 from raft_fast.evaluation.replies import REASONING_TOKENS, OnReplies, RowReply, answer_limit
 from raft_fast.evaluation.settings import EvalConfig
-from raft_fast.images import ImageFile
 from raft_fast.serving.saved import SavedModel
 from raft_fast.teacher.prompts import Completion, Reply
 from raft_fast.teacher.served import ServedModel, ask_served, own_size

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from pydantic import BaseModel, ValidationError
 
 from raft_fast.batch.example import Example
-from raft_fast.images import ImageFile, load_image, open_image
+from raft_fast.batch.images import ImageFile, load_image, open_image
 from raft_fast.teacher.prompts import Completion, Reply
 
 ImageUrl = Callable[[ImageFile], str]

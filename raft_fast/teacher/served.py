@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import ImageFile
 from raft_fast.errors import raise_problems
-from raft_fast.images import ImageFile
 from raft_fast.teacher.bodies import exact_image_url
 from raft_fast.teacher.dialect import Generation
 from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, ConnectionSettings, Reply, Request

@@ -19,9 +19,9 @@ from raft_fast.config import TrainConfig
 from raft_fast.data.in_memory import is_path
 from raft_fast.data.reading import TRAINING, VALIDATION
 from raft_fast.data.task import task_of
+from raft_fast.data.trainable import trainable_rows
 from raft_fast.engine.start import start_on_loaded
 from raft_fast.errors import UserError
-from raft_fast.inputs import trainable_rows
 from raft_fast.objectives import Scores, batch_loss
 from raft_fast.patches import Patches
 from raft_fast.serving.card import CARD_NAME

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from raft_fast.batch.loader import Loader, prefetch
+from raft_fast.commands.inputs import ModelFit
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
 from raft_fast.errors import UserError
-from raft_fast.inputs import ModelFit
 from reference import tiny
 from tests.model.test_parity import build
 

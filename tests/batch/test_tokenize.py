@@ -4,11 +4,11 @@ import pytest
 from PIL import Image
 
 from raft_fast.batch.example import IMAGE_PLACE, Example, Turn
+from raft_fast.batch.images import inspect_image
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
-from raft_fast.images import inspect_image
 from reference import tiny
 
 EXAMPLE = Example("x", "What is it?", "food court", source="rows.jsonl:7")

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.tokenize import LEFT_OUT, TokenSequence
 from raft_fast.batch.tree import pack, packed_length
-from raft_fast.images import ImageFile
 
 PLACEHOLDER = 999
 

@@ -9,10 +9,10 @@ from pydantic import TypeAdapter
 
 from raft_fast.cli import run_command
 from raft_fast.commands.eval import read_eval_inputs
+from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import DataPaths, TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import EvalConfig
-from raft_fast.inputs import read_inputs
 from reference import tiny
 from tests.launching import ROOT, flags
 

@@ -8,9 +8,9 @@ import torch
 
 from raft_fast import cli
 from raft_fast.commands import train
+from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
-from raft_fast.inputs import read_inputs
 from raft_fast.model import load
 from raft_fast.recipes import read_recipe, write_recipe
 from raft_fast.training import loop

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from raft_fast.images import inspect_image, load_image
+from raft_fast.batch.images import inspect_image, load_image
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tiff"])

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from raft_fast.batch.example import Example, Turn
+from raft_fast.batch.images import ImageFile
 from raft_fast.data.splitting import group_numbers, split_rows
 from raft_fast.errors import UserError
-from raft_fast.images import ImageFile
 
 
 def row(question, answer="x", images=(), **fields):

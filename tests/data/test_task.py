@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raft_fast.batch.task import Task, TemplateOptions
+from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import DataConfig, ModelConfig, TrainConfig
 from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import TEST, Part, open_part, read_data_set, read_examples
@@ -18,7 +19,6 @@ from raft_fast.data.task import task_of
 from raft_fast.data.trained import task_in, trained_task
 from raft_fast.data.without_answers import read_without_answers
 from raft_fast.errors import UserError
-from raft_fast.inputs import read_inputs
 from raft_fast.recipes import as_yaml
 from raft_fast.training.run_folder import OUTPUTS, RunFolder, run_identity
 from tests.data.published import write

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 from raft_fast.commands.eval import evaluate, read_eval_inputs
+from raft_fast.commands.inputs import read_inputs
 from raft_fast.commands.train import train
 from raft_fast.config import TrainConfig
 from raft_fast.engine import start
 from raft_fast.engine.ranks import join_ranks
 from raft_fast.evaluation.settings import EvalConfig
-from raft_fast.inputs import read_inputs
 from raft_fast.model import load
 from raft_fast.model.vision import ImageFeatures
 from raft_fast.training import loop

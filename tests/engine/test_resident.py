@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.commands.inputs import read_inputs
 from raft_fast.commands.train import train
 from raft_fast.config import InferenceConfig, TrainConfig
 from raft_fast.data.reading import read_examples
 from raft_fast.engine import start as starting
 from raft_fast.engine.resident import ResidentModel
 from raft_fast.families import load_family
-from raft_fast.inputs import read_inputs
 from raft_fast.model import load
 from raft_fast.model.vision import ImageFeatures
 from reference import tiny

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import Execution, TrainConfig
 from raft_fast.engine import selection
 from raft_fast.engine.selection import choose_kernels, find_candidates
 from raft_fast.engine.self_check import Trial
 from raft_fast.errors import UserError
-from raft_fast.inputs import read_inputs
 from raft_fast.model import attention, decoder, fast_path
 from raft_fast.model.fast_path import FastPath, Kernels
 from raft_fast.training import loop

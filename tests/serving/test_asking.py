@@ -8,11 +8,11 @@ import transformers as hf
 from PIL import Image
 
 import raft_fast
+from raft_fast.batch.images import inspect_image
 from raft_fast.batch.task import Task
 from raft_fast.cli import run_command
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
-from raft_fast.images import inspect_image
 from reference import tiny
 from reference.trainer import stock_model
 from tests.launching import flags, read_lines

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import inspect_image, load_image
 from raft_fast.errors import UserError
-from raft_fast.images import inspect_image, load_image
 from raft_fast.teacher.prompts import ConnectionSettings
 from raft_fast.teacher.served import ServedModel, ask_served
 

@@ -3,11 +3,11 @@ import signal
 import pytest
 
 from benchmarks.reasoning_term import float16_survival
+from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import TrainConfig
 from raft_fast.engine import loss_scale
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import Stopped, UserError
-from raft_fast.inputs import read_inputs
 from raft_fast.training import loop
 from reference import tiny
 from reference.trainer import PlainRaft

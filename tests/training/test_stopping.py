@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from raft_fast.batch.sampling import global_batch
+from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import TrainConfig
-from raft_fast.inputs import read_inputs
 from reference import tiny
 from tests.launching import read_lines
 from tests.training import faults

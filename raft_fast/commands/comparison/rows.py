@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.commands.comparison.settings import CompareConfig, methods_of
+from raft_fast.commands.inputs import ModelFit, task_to_train_from
 from raft_fast.data.classes import describe_classes, lost_classes
 from raft_fast.data.reading import (
     TEST,
@@ -21,7 +22,6 @@ from raft_fast.data.reading import (
 from raft_fast.data.splitting import Splits, split_rows
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import read_trained_on
-from raft_fast.inputs import ModelFit, task_to_train_from
 from raft_fast.objectives import OBJECTIVES
 
 if TYPE_CHECKING:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
 from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import Sharing
 from raft_fast.errors import UserError, error_line
 from raft_fast.families.base import VisionFamily
-from raft_fast.images import ImageFile
 from raft_fast.model.frozen import fp8_weights, product_dtype, tolerances
 from raft_fast.model.shared_rows.model import PLAIN, PROBE_LOGITS, SharedRowsModel
 from raft_fast.model.shared_rows.padded import can_place_features

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from raft_fast.batch.images import load_image
 from raft_fast.batch.tokenize import TokenSequence
 from raft_fast.batch.tree import load_pixels
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.families.other import OtherVisionFamily, decoder_arguments
-from raft_fast.images import load_image
 from raft_fast.model.attention import gather_rows
 from raft_fast.model.vision import ImageFeatures
 

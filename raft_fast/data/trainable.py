@@ -1,0 +1,71 @@
+"""Selects the rows and traces that an objective trains on."""
+
+import logging
+from dataclasses import replace
+
+from raft_fast.batch.example import Example
+from raft_fast.batch.sampling import with_swapped_pairs
+from raft_fast.config import ObjectiveConfig
+from raft_fast.data.classes import describe_classes, lost_classes
+from raft_fast.errors import UserError
+from raft_fast.objectives import OBJECTIVES
+
+logger = logging.getLogger(__name__)
+
+_MANY_UNPAIRED = 0.2
+
+
+def with_needed_traces(row: Example, config: ObjectiveConfig) -> Example:
+    """Returns the row without the traces that the objective never uses, which then need not fit the model."""
+    objective = OBJECTIVES[config.objective]
+    if objective.prefers or config.swap_pairs:
+        return row
+    if objective.imitates == "positive":
+        return replace(row, negatives=())
+    return replace(row, positives=(), negatives=())
+
+
+def _report_left_out(rows: list[Example], usable: list[Example], count: str, could_be_kept: bool) -> None:
+    sentences = [f"{count}, and are left out"]
+    lost = lost_classes(rows, usable)
+    if lost:
+        sentences.append(f"These classes lose every row, and are not learned: {describe_classes(lost)}")
+    advice = "`raft-fast sample --fill-pairs` gets the missing traces"
+    if could_be_kept:
+        advice += "; --unpaired keep trains on their answers"
+    message = ". ".join([*sentences, advice])
+    if lost or len(rows) - len(usable) > _MANY_UNPAIRED * len(rows):
+        logger.warning("warning: %s", message)
+    else:
+        logger.info("%s", message)
+
+
+def trainable_rows(rows: list[Example], config: ObjectiveConfig, name: str) -> list[Example]:
+    """Returns the rows that the objective trains on, and says how many of the file `name` lack its traces."""
+    objective = OBJECTIVES[config.objective]
+    rows = [with_needed_traces(row, config) for row in rows]
+    if objective.prefers or config.swap_pairs:
+        usable = [row for row in rows if row.has_pair]
+        needs = "a right or a wrong trace"
+    elif objective.imitates == "positive":
+        usable = [row for row in rows if row.positives]
+        needs = "a right trace"
+    else:
+        return rows
+    if not usable:
+        raise UserError(
+            f"{name}: every row lacks {needs} ('positives', 'negatives'); "
+            "add some with `raft-fast sample --fill-pairs`, or use --objective sft"
+        )
+    usable = with_swapped_pairs(usable, config.swap_pairs, config.seed)
+    if len(usable) == len(rows):
+        return usable
+
+    count = f"{len(rows) - len(usable)} of {len(rows)} rows lack {needs}"
+    has_sft_term = objective.imitates == "answer"
+    if has_sft_term and config.unpaired == "keep":
+        logger.info("%s, and train the SFT term alone", count)
+        by_id = {row.id: row for row in usable}
+        return [by_id.get(row.id, row) for row in rows]
+    _report_left_out(rows, usable, count, could_be_kept=has_sft_term)
+    return usable
