@@ -7,7 +7,6 @@ import socket
 import pytest
 import torch
 
-from raft_fast.cli import run_command
 from tests.launching import ROOT, read_lines
 from tests.release.commands_of_a6300dc import COMPARE, EVAL, PREDICT, PREPARE, REPORT, SAMPLE, TRAIN
 from tests.release.stored import HERE, contents, copy_of, read
@@ -21,18 +20,6 @@ as_on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the stored n
 def root(tmp_path, monkeypatch, ranks):
     monkeypatch.chdir(folder := copy_of("a6300dc", tmp_path))
     return folder
-
-
-@pytest.fixture
-def run(capsys):
-    def printed_by(command, status=0):
-        name, *flags = command.split()
-        found = run_command(name, flags)
-        printed = "".join(capsys.readouterr())
-        assert found == status, printed
-        return printed
-
-    return printed_by
 
 
 def losses(folder):
