@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from tyro.conf import DisallowNone
 
 from raft_fast.objectives import OBJECTIVES
 
@@ -111,8 +112,8 @@ class ModelConfig(Settings):
     sharing: Sharing = "all"
     """Run each shared prefix once (all), give the answer its own copy of the prompt (pair), or share none."""
     precision: Precision = "auto"
-    """Of the frozen model; auto is bfloat16 on a GPU that has it, float16 on others, and float32 on a CPU.
-    The adapter is always float32."""
+    """Of the frozen model; auto is bfloat16 on a GPU or CPU that multiplies it natively, float16 on other GPUs, and
+    float32 on other CPUs. What is resumed keeps the precision that it began in. The adapter is always float32."""
     quantize: Quantize = "none"
     """Hold the language model's frozen layers in 4 bits, which saves memory and needs bitsandbytes; or multiply them
     in FP8, which is faster on Hopper, Ada and Blackwell."""
@@ -143,8 +144,9 @@ class Execution(Settings):
     """With auto, the fastest that passes the check before the first step. The same holds for the next two."""
     loss_backend: Literal["auto", "cublas", "triton", "torch"] = "auto"
     """The head's product in cuBLAS or in Triton, each with a Triton epilogue; or PyTorch alone, as on a CPU."""
-    layer_kernels: Literal["auto", "triton", "liger", "stock"] = "auto"
-    """For RMSNorm, SwiGLU and RoPE. Ours, triton, do the MLP's LoRA in the same pass."""
+    layer_kernels: Literal["auto", "triton", "liger", "torch", "stock"] = "auto"
+    """For RMSNorm, SwiGLU and RoPE. Ours, triton, do the MLP's LoRA in the same pass; torch is our layer in plain
+    PyTorch, as on a CPU."""
     startup_check: bool = True
     """Before the first step, compare the kernels with the stock model, and time them."""
 
@@ -167,8 +169,9 @@ class TrainingExecution(Execution):
     """ZeRO-2 shards gradients and the optimizer, and never the weights."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """Keep the optimizer, or the weights too, in host memory."""
-    compile: bool = False
-    """Compile the layers with torch.compile, in place of --layer-kernels."""
+    compile: DisallowNone[bool | None] = None
+    """Compile the layers with torch.compile, in place of --layer-kernels. By default only on a CPU, where a C++
+    compiler is installed and the run is long enough to repay it."""
     workers: NonNegativeInt | None = None
     """Processes, for each rank, that decode, tokenise and pack ahead. By default up to 4 on a GPU, none on a CPU."""
     profile: bool = False

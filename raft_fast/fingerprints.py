@@ -158,6 +158,22 @@ def fingerprint(
     return found
 
 
+def actual_precision(precision: str, is_stored: bool = False) -> str:
+    """Returns the precision that "auto" stands for on this machine, and any other as it is.
+
+    Only earlier releases stored "auto", and on a CPU they meant float32 by it.
+    """
+    if precision != "auto":
+        return precision
+    from raft_fast.engine.ranks import own_device
+    from raft_fast.model.load import resolve_precision
+
+    device = own_device()
+    if is_stored and device.type == "cpu":
+        return "float32"
+    return str(resolve_precision("auto", device)).removeprefix("torch.")
+
+
 def changes(stored: Mapping[str, Any], now: Fingerprint) -> list[str]:
     """Returns a line for each entry of `now` that differs from the stored fingerprint. With none, the result is good.
 
@@ -170,6 +186,8 @@ def changes(stored: Mapping[str, Any], now: Fingerprint) -> list[str]:
             continue
         flag = "--" + name.replace("_", "-")
         then = stored.get(name, defaults.get(name))
+        if name == "precision" and then != value:
+            then = actual_precision(then, is_stored=True)
         key = f"{name}_checksum"
         if key in stored and key in now:
             if stored[key] != now[key]:

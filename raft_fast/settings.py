@@ -4,12 +4,13 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from raft_fast import recipes
 from raft_fast.batch.task import Task
 from raft_fast.config import InferenceConfig, ModelConfig, TrainConfig
 from raft_fast.errors import UserError
+from raft_fast.fingerprints import actual_precision
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.recipes import Config
 from raft_fast.training.run_folder import RunFolder
@@ -17,6 +18,7 @@ from raft_fast.training.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 Values = Mapping[str, Any]
+WithModel = TypeVar("WithModel", bound=ModelConfig)
 
 
 def resolve(
@@ -29,7 +31,8 @@ def resolve(
     3. the recipe, a YAML file or its content;
     4. `given`, the flags or the keywords.
 
-    A run or a comparison that is resumed keeps its own `unpaired`.
+    A run or a comparison that is resumed keeps its own `unpaired`. `with_actual_precision` does the same for
+    `precision`, once the rows are read.
     """
     if "steps" in given and given.get("epochs") is not None:
         raise UserError("--steps and --epochs both set the run's length; give one")
@@ -43,12 +46,38 @@ def resolve(
         return config
     settings = {**(defaults or {}), **_as_trained(config), **chosen}
     resolved = recipes.checked(kind, settings)
-    if isinstance(resolved, TrainConfig) and "unpaired" not in given:
-        stored = _stored_unpaired(resolved, is_in_recipe="unpaired" in from_recipe)
-        if stored not in (None, resolved.unpaired):
-            logger.info("%s was started with --unpaired %s, and keeps that", resolved.output, stored)
-            return recipes.checked(kind, settings | {"unpaired": stored})
-    return resolved
+    if not isinstance(resolved, TrainConfig) or "unpaired" in given:
+        return resolved
+    # A comparison's value overrides a recipe's: the paper's recipes had no such key when older comparisons began.
+    if "unpaired" in from_recipe and kind is TrainConfig:
+        return resolved
+    return _keeping(resolved, "unpaired", _started_with(resolved).get("unpaired"))
+
+
+def with_actual_precision(config: WithModel, started_in: str | None = None) -> WithModel:
+    """Replaces --precision auto by the precision to run in and to store. Imports torch, so read the rows first.
+
+    What is resumed keeps its own; `started_in` is that of an unfinished evaluation. Weights from an earlier release,
+    whose recipe says "auto", are evaluated as that release evaluated them.
+    """
+    if config.precision != "auto":
+        return config
+    if isinstance(config, TrainConfig):
+        started_in = _started_with(config).get("precision")
+    elif started_in is None:
+        trained = recipes.trained_folder(config)
+        recipe = recipes.training_recipe(trained) if trained else None
+        if recipe and recipe.precision == "auto":
+            return config.model_copy(update={"precision": actual_precision("auto", is_stored=True)})
+    config = config.model_copy(update={"precision": actual_precision("auto")})
+    return _keeping(config, "precision", started_in and actual_precision(started_in, is_stored=True))
+
+
+def _keeping(config: WithModel, name: str, stored: str | None) -> WithModel:
+    if stored in (None, getattr(config, name)):
+        return config
+    logger.info("the work that is resumed began with --%s %s, and keeps that", name, stored)
+    return config.model_copy(update={name: stored})
 
 
 def _from_recipe(kind: type[Config], recipe: Path | Values | None) -> dict[str, Any]:
@@ -80,20 +109,17 @@ def _stored_settings(record: Path) -> dict[str, Any]:
         return {}  # a damaged record is reported by the command that opens it
 
 
-def _stored_unpaired(config: TrainConfig, is_in_recipe: bool) -> str | None:
-    """Returns the value of the run or the comparison that these settings go on with, or None."""
+def _started_with(config: TrainConfig) -> Values:
+    """Returns the stored settings of the run or the comparison that this command resumes, or {} if it starts anew."""
     if type(config) is not TrainConfig:
-        # It overrides a recipe too: the paper's recipes had no such key when older comparisons began.
-        if config.overwrite:
-            return None
-        return _stored_settings(config.output / "comparison.json").get("unpaired")
-    folder = RunFolder(config.output)
-    if is_in_recipe or not folder.is_unfinished:
-        return None
-    stored = _stored_settings(folder.unfinished)
+        stored = _stored_settings(config.output / "comparison.json")
+    elif RunFolder(config.output).is_unfinished:
+        stored = _stored_settings(RunFolder(config.output).unfinished)
+    else:
+        return {}
     if config.overwrite and not _is_same_command(config, stored):
-        return None
-    return stored.get("unpaired")
+        return {}
+    return stored
 
 
 def _is_same_command(config: TrainConfig, stored: Values) -> bool:
@@ -101,6 +127,8 @@ def _is_same_command(config: TrainConfig, stored: Values) -> bool:
     unknown_yet = {"unpaired", "data", "eval_data", "adapter", "epochs"}  # stored as checksums, or as steps
     if config.epochs is not None:
         unknown_yet.add("steps")
+    if config.precision == "auto":
+        unknown_yet.add("precision")
     return all(now[name] == stored[name] for name in now.keys() & stored.keys() - unknown_yet)
 
 

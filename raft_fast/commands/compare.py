@@ -23,7 +23,7 @@ from raft_fast.commands.comparison.settings import (
 from raft_fast.commands.eval import evaluate
 from raft_fast.commands.inputs import Inputs, ModelFit, check_packages, inputs_of
 from raft_fast.commands.train import train
-from raft_fast.config import TrainConfig
+from raft_fast.config import Precision, TrainConfig
 from raft_fast.data.trained import task_in
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.settings import EvalConfig
@@ -31,7 +31,7 @@ from raft_fast.files import exclusive_lock
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.recipes import check_adapter
 from raft_fast.serving.card import add_evaluations_to_card
-from raft_fast.settings import check_settings
+from raft_fast.settings import check_settings, with_actual_precision
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks
@@ -99,11 +99,12 @@ def read_comparison(config: CompareConfig) -> Comparison:
     logger.info("rows: %s", ", ".join(counts))
     for warning in rows.warnings:
         logger.warning("warning: %s", warning)
+    config = with_actual_precision(config)
     return Comparison(config, rows, matcher, folder, jobs_of(config, rows))
 
 
-def _dry_run(comparison: Comparison) -> None:
-    """Prints the plan, and the memory that a run of RAFT needs."""
+def _dry_run(comparison: Comparison, precision: Precision) -> None:
+    """Prints the plan, and the memory that a run of RAFT needs. It may be for another machine's `precision` auto."""
     from raft_fast.engine.memory.planner import dry_run
 
     config = comparison.config
@@ -111,7 +112,7 @@ def _dry_run(comparison: Comparison) -> None:
     logger.info("%s", describe_plan(config, comparison.rows, comparison.jobs, unfinished))
     run = next(job.run for job in comparison.jobs if job.run)
     inputs = comparison.training_inputs(run)
-    dry_run(run, inputs.encoder, [*inputs.training, *inputs.held_out])
+    dry_run(run.model_copy(update={"precision": precision}), inputs.encoder, [*inputs.training, *inputs.held_out])
 
 
 class _Worker:
@@ -184,7 +185,7 @@ def run(config: CompareConfig) -> dict[str, Any] | None:
     """Compares, and returns the `results` of comparison.json. A dry run has none."""
     comparison = read_comparison(config)
     if config.dry_run:
-        _dry_run(comparison)
+        _dry_run(comparison, config.precision)
         return None
     from raft_fast.engine.ranks import join_ranks, release_memory
 

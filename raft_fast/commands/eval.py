@@ -59,17 +59,20 @@ class _Evaluation:
 
     def __init__(self, config: EvalConfig, rows: Sequence[Example], likelihoods: bool) -> None:
         _check_free(config)
-        self._config = config
         self._trained = recipes.trained_folder(config)
         self._trained_on = read_trained_on(self._trained)
         self._fingerprint = fingerprint_of(config, rows)
         # Replies are judged at the end, so another matcher can use them.
         of_replies = {name: value for name, value in self._fingerprint.items() if not name.startswith("matcher")}
         self.journal = Journal(_OUTPUTS, config.output / _PREDICTIONS_NAME, of_replies | {"likelihoods": likelihoods})
+        if config.base_url is None:
+            config = self.journal.settle_precision(config, rows)
+            self._fingerprint["precision"] = config.precision
+        self.config = config
 
     def finish(self, rows: Sequence[Example], matcher: Matcher, n_ranks: int) -> dict[str, Any]:
         """Judges the journal's replies, and writes the result. Returns the content of metrics.json."""
-        config = self._config
+        config = self.config
         replies = self.journal.replies(rows)
         predictions = judged_predictions(rows, replies, matcher)
         metrics: dict[str, Any] = {"format_version": recipes.FORMAT_VERSION}
@@ -94,7 +97,7 @@ class _Evaluation:
     def _training(self) -> dict[str, Any]:
         """Returns how the model was trained. That is not known of a served one, which may be a teacher."""
         training: dict[str, Any] = {"training": None, "training_rows": None}
-        if self._trained is None or self._config.base_url is not None:
+        if self._trained is None or self.config.base_url is not None:
             return training
         recipe = recipes.training_recipe(self._trained)
         if recipe:
@@ -137,7 +140,7 @@ def evaluate(
     """Evaluates a local model, or resumes. Returns the content of metrics.json on every rank."""
     rows = inputs.held_out
     evaluation = ranks.on_first(lambda: _Evaluation(config, rows, likelihoods))
-    ask_local(config, inputs, ranks, evaluation.journal, show_progress, likelihoods, resident)
+    ask_local(evaluation.config, inputs, ranks, evaluation.journal, show_progress, likelihoods, resident)
     return ranks.on_first(lambda: evaluation.finish(rows, inputs.matcher, ranks.count))
 
 

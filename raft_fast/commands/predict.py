@@ -100,7 +100,8 @@ def _finish(config: PredictConfig, rows: Sequence[Example], journal: Journal) ->
 def predict(config: PredictConfig, inputs: Inputs, ranks: "Ranks", show_progress: bool = False) -> list[Prediction]:
     """Writes a local model's prediction for each row, or resumes. Returns them on every rank."""
     journal = ranks.on_first(lambda: _open_journal(config))
-    ask_local(config, inputs, ranks, journal, show_progress, likelihoods=False)
+    settled = journal.settle_precision(config, inputs.held_out)
+    ask_local(settled, inputs, ranks, journal, show_progress, likelihoods=False)
     return ranks.on_first(lambda: _finish(config, inputs.held_out, journal))
 
 

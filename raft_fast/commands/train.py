@@ -13,7 +13,7 @@ from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.metrics import describe, summarise
 from raft_fast.recipes import answers_with_reasoning
-from raft_fast.settings import resolve
+from raft_fast.settings import resolve, with_actual_precision
 from raft_fast.training.result import SMALL_SHARE, TrainResult, best_step, median_share
 from raft_fast.training.run_folder import RunFolder
 
@@ -101,6 +101,7 @@ def train(
     """
     from raft_fast.training import loop
 
+    config = ranks.on_first(lambda: with_actual_precision(config))
     callbacks = loop.Callbacks(
         evaluate=partial(_evaluate, config, inputs) if inputs.held_out else None,
         write_card=partial(_write_card, config, inputs),

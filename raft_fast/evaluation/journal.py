@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
 from raft_fast import fingerprints
 from raft_fast.batch.example import Example
+from raft_fast.config import Precision
 from raft_fast.evaluation.replies import RowReply
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.evaluation.trained_on import digest
 from raft_fast.files import json_lines
 from raft_fast.outputs import Outputs
+from raft_fast.settings import with_actual_precision
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +36,7 @@ class Journal:
     def __init__(self, outputs: Outputs, predictions: Path, fingerprint: fingerprints.Fingerprint) -> None:
         self._outputs = outputs
         self._path = journal_path(predictions)
+        self._fingerprint = fingerprint
         self._source = digest([_FORMAT_VERSION, fingerprint])
         self._replies: dict[str, RowReply] = {}
         content = self._path.read_bytes() if self._path.is_file() else b""
@@ -43,6 +48,19 @@ class Journal:
 
     def _key(self, row: Example) -> str:
         return digest([self._source, fingerprints.of_rows([row])])
+
+    def settle_precision(self, config: EvalConfig, rows: Sequence[Example]) -> EvalConfig:
+        """Returns the settings with the precision to run in: for "auto", that of the replies so far."""
+        started_in = None
+        for precision in get_args(Precision):
+            self._source = digest([_FORMAT_VERSION, self._fingerprint | {"precision": precision}])
+            is_wanted = config.precision in ("auto", precision)
+            if is_wanted and any(self._key(row) in self._replies for row in rows):
+                started_in = precision
+                break
+        config = with_actual_precision(config, started_in)
+        self._source = digest([_FORMAT_VERSION, self._fingerprint | {"precision": started_in or config.precision}])
+        return config
 
     def missing(self, rows: Sequence[Example]) -> list[int]:
         """Returns the indices of the rows that have no reply yet."""

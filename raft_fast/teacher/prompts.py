@@ -73,7 +73,7 @@ class LocalSettings(TeacherSettings):
     batch_size: PositiveInt | None = None
     """Completions that a local teacher generates at once. By default as many as fit in free memory."""
     precision: Precision = "auto"
-    """Of a local teacher; auto is bfloat16 on a GPU that has it."""
+    """Of a local teacher; auto is bfloat16 on a GPU or CPU that multiplies it natively."""
     trust_remote_code: bool = False
     """Run the code that comes with a local teacher."""
     seed: NonNegativeInt = 0

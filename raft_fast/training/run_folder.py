@@ -124,6 +124,8 @@ class RunFolder:
             edited = recipes.read_recipe(self.recipe)
         except UserError:
             return False
+        if edited.precision == "auto":
+            edited = edited.model_copy(update={"precision": config.precision})
         return recipes.portable_settings(edited) == recipes.portable_settings(config)
 
     def _evaluations(self) -> list[Path]:
@@ -181,6 +183,8 @@ class RunFolder:
         if not self.is_unfinished or not any(self.checkpoints.glob("step-*")):
             return False
         identity = run_identity(config.in_steps(len(training)), training, held_out)
+        if config.precision == "auto":  # which keeps the run's own
+            del identity["precision"]
         try:
             self.read_unfinished(config, identity, [*training, *held_out])
         except UserError:

@@ -29,7 +29,11 @@ from tests.release.stored import HERE, WRITTEN_IN, copy_of, read
 
 FIXTURES = HERE / "v0.1.0"
 # (flag, its default in the releases): its default now. CHANGELOG.md has the step that brings each back.
-CHANGED_DEFAULTS = {("--unpaired", "drop"): "keep", ("--generation-batch-size", "32"): "None"}
+CHANGED_DEFAULTS = {
+    ("--unpaired", "drop"): "keep",
+    ("--generation-batch-size", "32"): "None",
+    ("--compile", "False"): "None",
+}
 CHANGED_IN_SAMPLE = {("--batch-size", "32"): "None"}
 RUN_COMMANDS = """
 import json, sys
@@ -55,10 +59,11 @@ def run_apart(folder, *commands, package=Path(raft_fast.__file__).parent):
     return result.stdout
 
 
+@pytest.mark.parametrize("release", ["a6300dc", "e53ae9d"])
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_keeps_its_choices_and_its_default(command):
+def test_every_flag_keeps_its_choices_and_its_default(command, release):
     """The flags of a6300dc include those of 0.1.0."""
-    released, now = read(HERE / "a6300dc/flags.json")[command], surface.flags(command)
+    released, now = read(HERE / release / "flags.json")[command], surface.flags(command)
     changed = CHANGED_DEFAULTS | (CHANGED_IN_SAMPLE if command == "sample" else {})
     assert released
     for flag, then in released.items():

@@ -21,6 +21,7 @@ from raft_fast.files import cached_checksum, check_writable
 from raft_fast.outputs import Outputs
 from raft_fast.recipes import FORMAT_VERSION
 from raft_fast.reporting.results import read_lines
+from raft_fast.settings import with_actual_precision
 from raft_fast.training.run_folder import run_identity
 
 logger = logging.getLogger(__name__)
@@ -107,6 +108,7 @@ class ComparisonFolder:
 
     def __init__(self, config: CompareConfig, rows: Rows) -> None:
         """Takes the fingerprint of the rows, the model and the matcher as they are now. Writes nothing."""
+        config = with_actual_precision(config)
         self._config = config
         self._rows = rows
         self._checksums = {split: fingerprints.of_rows(of_split) for split, of_split in rows.splits.items()}
