@@ -32,7 +32,7 @@ _REPEATS = 4
 
 
 def _started(config: TrainConfig, inputs: Inputs, ranks: Ranks) -> tuple[Engine, Loader]:
-    engine = start(config, inputs.encoder, inputs.training, ranks, {})
+    engine = start(config, inputs.encoder, inputs.training, ranks)
     engine.model.train()
     tokens = engine.plan.micro_batch_tokens
     places_features = engine.spec.places_features

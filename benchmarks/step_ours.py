@@ -21,7 +21,7 @@ _PROFILED_KERNELS = 40
 
 
 class OurStep:
-    kernels: ClassVar[dict[str, str]] = {}  # that the GPU chose for the first; the others need no trial of their own
+    kernels: ClassVar[dict[str, str]] = {}  # of the first, whose check stands for the others'
 
     def __init__(self, work: Workload, ranks: Ranks, with_pefts_lora: bool = False, **settings: Any) -> None:
         # The plan counts the weights, which are already on the device here. Quantised ones are a second copy.
@@ -38,7 +38,7 @@ class OurStep:
             mock.patch("raft_fast.model.load.load_stock_model", return_value=stock),
             mock.patch("raft_fast.engine.start.check_real_weights"),  # the rivals' first steps are that check
         ):
-            self._engine = start(config, work.encoder, work.examples, ranks, self.kernels)
+            self._engine = start(config, work.encoder, work.examples, ranks)
         OurStep.kernels = self.kernels or vars(self._engine.model.kernels)
         for module in self._engine.model.modules():
             if with_pefts_lora and isinstance(module, lora.Linear):

@@ -141,14 +141,14 @@ class Execution(Settings):
     image_cache_mb: NonNegativeInt | None = None
     """Host memory, for each rank, that keeps encoded images. By default, its share of a quarter of the machine's."""
     attention: AttentionBackend = "auto"
-    """With auto, the fastest that passes the check before the first step. The same holds for the next two."""
+    """With auto, the first that can run here and passes the check before the first step. So too for the next two."""
     loss_backend: Literal["auto", "cublas", "triton", "torch"] = "auto"
     """The head's product in cuBLAS or in Triton, each with a Triton epilogue; or PyTorch alone, as on a CPU."""
     layer_kernels: Literal["auto", "triton", "liger", "torch", "stock"] = "auto"
     """For RMSNorm, SwiGLU and RoPE. Ours, triton, do the MLP's LoRA in the same pass; torch is our layer in plain
     PyTorch, as on a CPU."""
     startup_check: bool = True
-    """Before the first step, compare the kernels with the stock model, and time them."""
+    """Before the first step, compare the kernels with the stock model."""
 
 
 class TrainingExecution(Execution):

@@ -49,7 +49,7 @@ def ask_local(
     missing = [rows[index] for index in journal.missing(rows)]
     if not missing:
         return
-    with closing(start(config, inputs.encoder, rows, ranks, kept={}, resident=resident)) as engine:
+    with closing(start(config, inputs.encoder, rows, ranks, resident)) as engine:
         predictor = Predictor(engine, inputs.encoder, rows, config, inputs.matcher, config.reasoning, likelihoods)
         n_done = len(rows) - len(missing)
         with tqdm(total=len(rows), initial=n_done, desc="answering", unit="row", disable=not show_progress) as progress:

@@ -6,8 +6,6 @@ fault, and a sharded model allows no backward pass outside a step. The real weig
 
 import copy
 import logging
-import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,7 +19,7 @@ from torch import Tensor
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.batch.tree import PackedBatch, load_pixels, pack, packed_length
+from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import ModelConfig, Quantize, Sharing, TuningConfig
 from raft_fast.engine.emulation import emulated, worst_product_error
 from raft_fast.engine.engine import Engine
@@ -39,12 +37,12 @@ logger = logging.getLogger(__name__)
 _PROMPT_TOKENS = 70
 _REPLY_TOKENS = 5, 66, 9  # of y, z+ and z-. The longest path crosses FlashAttention's block of 128
 _WINDOW = 48
+_VOCABULARY = 8192  # the real one would take several times the memory of the two layers
 # A matrix's gradient may err by so many times the stock passes' own error in this precision, plus the slack.
 _TIMES_STOCK = 3.0
 _TIMES_EMULATED = 2.0  # in FP8, whose own error is large
 _SLACK = 5e-3
 _MOST_PRODUCT_ERROR = 0.02  # of a row of an FP8 product: several times the rounding of its sum to bf16
-_TIMED_RUNS = 5
 _SAME_ROW = 0.999  # a cosine. To its nearest row, <|im_end|> has 0.9999 in SmolLM2-135M, and 0.991 in its Instruct
 
 
@@ -85,9 +83,12 @@ def _tuning(config: ModelConfig, has_images: bool) -> TuningConfig:
 
 
 def _shallow_config(family: Family) -> Any:
-    """Returns the model's configuration with two layers, and two blocks in any vision encoder."""
+    """Returns the model's configuration with a small vocabulary, two layers, and two blocks in any vision encoder."""
     config = copy.deepcopy(family.config)
     text = config.get_text_config()
+    text.vocab_size = min(text.vocab_size, _VOCABULARY)
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+        setattr(text, name, None)
     text.num_hidden_layers = min(text.num_hidden_layers, 2)
     if getattr(text, "layer_types", None):
         text.layer_types = [text.layer_types[0], text.layer_types[-1]][: text.num_hidden_layers]
@@ -111,17 +112,23 @@ def _vary_constants(decoder: Any) -> None:
             value.add_(torch.randn_like(value), alpha=0.1)
 
 
+def _wrap_tokens(embedding: Any, arguments: tuple[Tensor]) -> Tensor:
+    """A forward pre-hook that brings the prompt's special tokens within the small vocabulary."""
+    return arguments[0] % embedding.num_embeddings
+
+
 def _two_layers(
     family: Family, tuning: TuningConfig, dtype: torch.dtype, device: torch.device, quantize: Quantize
 ) -> Any:
     """Returns a shallow model with random weights, and a random adapter."""
     torch.manual_seed(0)
     stock = random_model(family, _shallow_config(family), dtype, device)
+    stock.get_input_embeddings().register_forward_pre_hook(_wrap_tokens)
     _vary_constants(stock.get_decoder())
     stock = quantize_like_loaded(stock, quantize, family)
     keep_transposes(stock, True)
     model = adapt(stock, None, tuning)
-    model.get_input_embeddings().requires_grad_(False)  # no kernel of ours touches them, and they are large
+    model.get_input_embeddings().requires_grad_(False)  # no kernel of ours touches them
     for name, value in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(value, std=0.2 * tuning.lora_rank**0.5 / tuning.lora_alpha)
@@ -133,7 +140,7 @@ def _probe_sequences(encoder: SequenceEncoder, examples: Sequence[Example]) -> l
     family = encoder.family
     images = next((example.images[:1] for example in examples if example.images), ())
     start = encoder.prompt(Example("", "?", "", images=images))
-    vocabulary = family.text_config.vocab_size
+    vocabulary = min(family.text_config.vocab_size, _VOCABULARY)
     random_tokens = partial(np.random.default_rng(0).integers, vocabulary // 4, vocabulary // 2)
     prompt = np.concatenate([start.tokens, random_tokens(_PROMPT_TOKENS)])
     sequences = []
@@ -144,28 +151,12 @@ def _probe_sequences(encoder: SequenceEncoder, examples: Sequence[Example]) -> l
     return sequences
 
 
-def _first_sequences(
-    encoder: SequenceEncoder, rows: Sequence[Example], sharing: Sharing, most_tokens: int
-) -> list[TokenSequence]:
-    """Returns the sequences of as many rows as fit `most_tokens` once packed, and of one at least."""
-    sequences: list[TokenSequence] = []
-    n_tokens = 0
-    for row in rows:
-        drawn = encoder.drawn(draw_traces(row, seed=0))
-        n_tokens += packed_length(drawn, sharing)
-        if sequences and n_tokens > most_tokens:
-            break
-        sequences += drawn
-    return sequences
-
-
 class Trial:
-    """Two random layers, and with images two blocks of the vision encoder, on which kernels are checked and timed."""
+    """Two random layers, and with images two blocks of the vision encoder, on which kernels are checked."""
 
     def __init__(
-        self, encoder: SequenceEncoder, rows: Sequence[Example], config: ModelConfig, device: torch.device, timed: int
+        self, encoder: SequenceEncoder, rows: Sequence[Example], config: ModelConfig, device: torch.device
     ) -> None:
-        """Kernels are timed on the first examples, up to `timed` tokens, unless that is 0."""
         self.sharing = config.sharing
         self.quantize = config.quantize
         self.dtype = resolve_precision(config.precision, device)
@@ -175,13 +166,6 @@ class Trial:
         self._sequences = _probe_sequences(encoder, rows)
         self._probe = self._packed(self._sequences)
         tuning = _tuning(config, has_images=bool(self._probe.images))
-
-        self.batch = None
-        if timed:
-            one_step = rows[: getattr(config, "batch_size", None)]
-            self.batch = self._packed(_first_sequences(encoder, one_step, self.sharing, timed))
-            size = len(self.batch.tokens).bit_length(), len(self.batch.targets).bit_length(), bool(self.batch.images)
-            self.workload = self._family.config.to_dict(), self.dtype, self.quantize, tuning, size  # decides a timing
 
         # The exact results are float32's. The stock errors show what this precision costs without any fast path.
         self._model = _two_layers(self._family, tuning, self.dtype, device, self.quantize)
@@ -247,19 +231,6 @@ class Trial:
         scope = "two random layers and an image" if self._probe.images else "two random layers"
         self._findings[kernels] = f"on {scope}, the {finding}"
         return self._findings[kernels]
-
-    def milliseconds(self, kernels: Kernels) -> float:
-        """Returns the median time of a forward and backward pass, after one that compiles and tunes."""
-        model = PackedModel(self._model, self._family, kernels)
-        trained = [value for value in model.parameters() if value.requires_grad]
-        times = []
-        with model.patches:
-            for _ in range(1 + _TIMED_RUNS):
-                started = time.perf_counter()
-                torch.autograd.grad(model(self.batch).sum(), trained, allow_unused=True)
-                self._probe.targets[:1].cpu()  # waits for a GPU
-                times.append(time.perf_counter() - started)
-        return 1e3 * statistics.median(times[1:])
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -42,13 +42,11 @@ def start(
     encoder: SequenceEncoder,
     rows: Sequence[Example],
     ranks: Ranks,
-    kept: Mapping[str, str],
     resident: ResidentModel | None = None,
 ) -> Engine:
     """Returns an engine that trains, or one that only scores and generates. Close it when its work is done.
 
-    `kept` holds the kernels that a resumed run began with. With a `resident` model, what an earlier engine loaded,
-    chose, checked or encoded is used again.
+    With a `resident` model, what an earlier engine loaded, chose, checked or encoded is used again.
     """
     family = encoder.family
     dtype = load.resolve_precision(config.precision, ranks.device)
@@ -72,9 +70,8 @@ def start(
         # Choose the kernels. Their trial's memory is free again when the weights load.
         candidates = find_candidates(config, family, dtype, ranks)
         workload = _workload(config, family, rows, candidates)
-        timed_tokens = plan.micro_batch_tokens if training else 0
-        choose = partial(_kernels, config, encoder, rows, candidates, timed_tokens, kept, ranks)
-        kernels = resident.once(("kernels", workload, str(kept)), choose)
+        choose = partial(_kernels, config, encoder, rows, candidates, ranks)
+        kernels = resident.once(("kernels", workload), choose)
 
         # Load the weights, add the adapter, and patch in the fast path.
         stock = resident.take_stock()
@@ -135,7 +132,7 @@ def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder,
     modes = {module: module.training for module in adapted.modules()}
     gpus = [ranks.device] if ranks.device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
-        kernels = _kernels(config, encoder, rows, candidates, most_tokens, {}, ranks)
+        kernels = _kernels(config, encoder, rows, candidates, ranks)
         model = _scoring_model(adapted, family, kernels, image_cache_bytes=0)
         engine = Engine(model, None, MemoryPlan(most_tokens), ranks, dtype)
         try:
@@ -215,19 +212,17 @@ def _kernels(
     encoder: SequenceEncoder,
     rows: Sequence[Example],
     candidates: Candidates,
-    timed_tokens: int,
-    kept: Mapping[str, str],
     ranks: Ranks,
 ) -> Kernels:
-    """Checks and times a packed model's kernels. An evaluation has no `timed_tokens`."""
+    """Returns a packed model's checked kernels. An evaluation with only one choice has just the real weights' check."""
     if encoder.family.why_not_packed:
         logger.info("it is not packed, and shares rows in its own forward pass: %s", encoder.family.why_not_packed)
         return Kernels()
     has_choice = any(len(names) > 1 for names in candidates.values())
     trial = None
-    if config.startup_check and (timed_tokens or has_choice):
-        trial = Trial(encoder, rows, config, ranks.device, timed_tokens if has_choice else 0)
-    kernels = choose_kernels(candidates, trial, kept, ranks)
+    if config.startup_check and (has_choice or isinstance(config, TrainConfig)):
+        trial = Trial(encoder, rows, config, ranks.device)
+    kernels = choose_kernels(candidates, trial, ranks)
     del trial
     gc.collect()  # its modules and their patches refer to each other
     return kernels

@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -102,31 +102,25 @@ class Checkpoints:
                 self.folder(later).rename(damaged)
 
 
-@dataclass(frozen=True)
-class ResumePoint:
-    step: int = 0  # the last that is done; 0 for a new start
-    kernels: dict[str, str] = field(default_factory=dict)  # that ran those steps
-
-
-def where_to_resume(config: TrainConfig, identity: Fingerprint, rows: Sequence[Example]) -> ResumePoint:
-    """Finds the newest intact checkpoint of this run. Changes nothing."""
+def where_to_resume(config: TrainConfig, identity: Fingerprint, rows: Sequence[Example]) -> int:
+    """Returns the step of this run's newest intact checkpoint, or 0 for a new start. Changes nothing."""
     folder = RunFolder(config.output)
     checkpoints = Checkpoints(folder.checkpoints)
     if not folder.is_unfinished:
-        return ResumePoint()
+        return 0
     if not checkpoints.steps():
         logger.info("the unfinished run in %s left no checkpoint; starting from the first step", folder.path)
-        return ResumePoint()
+        return 0
     try:
-        kernels = folder.read_unfinished(config, identity, rows)
+        folder.check_unfinished(config, identity, rows)
         step = checkpoints.newest_intact_step()
     except UserError as error:
         if not config.overwrite:
             raise UserError(f"{error}\nTo start anew, choose another --output, or pass --overwrite.") from None
         logger.info("%s\n--overwrite replaces it", error)
-        return ResumePoint()
+        return 0
     logger.info("resuming from %s, after step %d of %d", checkpoints.folder(step), step, identity["steps"])
-    return ResumePoint(step, kernels)
+    return step
 
 
 class Checkpointer:

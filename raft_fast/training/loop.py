@@ -63,21 +63,21 @@ def train(
         ranks.on_first(lambda: stack.enter_context(folder.locked()))
         ranks.on_first(lambda: folder.check_free(config))
         identity = ranks.on_first(lambda: run_identity(config, examples, held_out))
-        resumed = ranks.on_first(lambda: where_to_resume(config, identity, rows))
-        first_step = resumed.step + 1
+        resumed_step = ranks.on_first(lambda: where_to_resume(config, identity, rows))
+        first_step = resumed_step + 1
 
         # Load the model. The folder changes only once that has worked.
-        engine = start(config, encoder, rows, ranks, resumed.kernels, resident)
-        ranks.on_first(lambda: _prepare_folder(folder, config, resumed.step, identity, engine))
+        engine = start(config, encoder, rows, ranks, resident)
+        ranks.on_first(lambda: _prepare_folder(folder, config, resumed_step, identity))
         saver = WeightSaver(engine, encoder, config, callbacks.write_card)
-        checkpointer = Checkpointer(engine, config, resumed.step, saver)
+        checkpointer = Checkpointer(engine, config, resumed_step, saver)
         reference_scores = checkpointer.restore()
 
         log_to = config.log_to if ranks.rank == 0 else ()
         log = stack.enter_context(dashboards(log_to, config.output, portable_settings(config), first_step))
         validation = Validation(callbacks.evaluate, config, config.steps, folder, saver, log)
-        if validation.is_due(resumed.step):  # a checkpoint is saved before its own step's validation
-            validation.run(resumed.step)
+        if validation.is_due(resumed_step):  # a checkpoint is saved before its own step's validation
+            validation.run(resumed_step)
 
         reference = None
         if OBJECTIVES[config.objective].needs_reference:
@@ -86,7 +86,7 @@ def train(
 
         steps = train_steps(engine, encoder, examples, config, reference, first_step, show_progress)
         stack.enter_context(closing(steps))
-        progress = stack.enter_context(_progress_bar(resumed.step, config.steps, show_progress))
+        progress = stack.enter_context(_progress_bar(resumed_step, config.steps, show_progress))
         with deferred_signals() as own_signal, _naming_newest_checkpoint(checkpointer):
 
             def stop_if_signalled(_: int) -> None:
@@ -182,7 +182,7 @@ def _timed_steps(engine: Engine, loader: Loader, steps: range, config: TrainConf
                 started = time.perf_counter()
 
 
-def _prepare_folder(folder: RunFolder, config: TrainConfig, step: int, identity: Fingerprint, engine: Engine) -> None:
+def _prepare_folder(folder: RunFolder, config: TrainConfig, step: int, identity: Fingerprint) -> None:
     """Leaves the folder as it was at that step's checkpoint or, at step 0, empty of any earlier run."""
     checkpoints = Checkpoints(folder.checkpoints)
     with files.writing(folder.path):
@@ -191,7 +191,7 @@ def _prepare_folder(folder: RunFolder, config: TrainConfig, step: int, identity:
             folder.rewind(config, step, checkpoints.folder(step))
         else:
             folder.start(config)
-        folder.write_unfinished(identity, vars(engine.model.kernels))
+        folder.write_unfinished(identity)
 
 
 def _stop_on(signal: int, checkpointer: Checkpointer) -> None:

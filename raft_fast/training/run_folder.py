@@ -139,13 +139,12 @@ class RunFolder:
                 found += filter(_EVALUATIONS.wrote, metrics.parent.iterdir())
         return found
 
-    def read_unfinished(self, config: TrainConfig, identity: Fingerprint, rows: Sequence[Example]) -> dict[str, str]:
-        """Returns the kernels that the unfinished run chose. Raises a UserError unless it has that identity."""
+    def check_unfinished(self, config: TrainConfig, identity: Fingerprint, rows: Sequence[Example]) -> None:
+        """Raises a UserError unless the unfinished run has that identity."""
         try:
             record = json.loads(self.unfinished.read_bytes())
             check_version(self.unfinished, record["format_version"])
             stored = dict(record["settings"])
-            kernels = dict(record.get("kernels", {}))
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{self.unfinished} cannot be read") from None
         if stored.get("data") == identity["data"]:
@@ -160,7 +159,6 @@ class RunFolder:
         if changes:
             heading = f"{self.path} holds an unfinished run with other settings or data:"
             raise UserError("\n  ".join([heading, *changes]))
-        return kernels
 
     def _began_on_these_files(self, config: TrainConfig, rows: Sequence[Example]) -> bool:
         """Returns whether the run reads the same files in the same way, and none has changed since it began."""
@@ -186,13 +184,13 @@ class RunFolder:
         if config.precision == "auto":  # which keeps the run's own
             del identity["precision"]
         try:
-            self.read_unfinished(config, identity, [*training, *held_out])
+            self.check_unfinished(config, identity, [*training, *held_out])
         except UserError:
             return False
         return True
 
-    def write_unfinished(self, identity: Fingerprint, kernels: Mapping[str, str]) -> None:
-        record = {"format_version": FORMAT_VERSION, "settings": identity, "kernels": kernels}
+    def write_unfinished(self, identity: Fingerprint) -> None:
+        record = {"format_version": FORMAT_VERSION, "settings": identity}
         OUTPUTS.write(self.unfinished, json.dumps(record, indent=2).encode())
         files.sync(self.path)
 

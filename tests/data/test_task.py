@@ -184,7 +184,7 @@ def test_a_resumed_run_keeps_its_checkpoints_template_options_and_a_new_run_in_i
     folder = RunFolder(config.output)
     (checkpoint := folder.checkpoints / "step-1").mkdir(parents=True)
     [then] = read_data_set([Part(data)], config)
-    folder.write_unfinished(run_identity(config, then.good, []), {})
+    folder.write_unfinished(run_identity(config, then.good, []))
 
     resumed = read_inputs(config.model_copy(update={"overwrite": True}))
     assert (resumed.training, resumed.encoder.task.template.framing) == (then.good, "prompt")

@@ -55,7 +55,7 @@ def scores(folder, data, ranks, resident, adapter=None, **settings):
     config = InferenceConfig(model=str(folder), adapter=adapter, **settings)
     encoder = SequenceEncoder(load_family(config.model, config.max_image_tokens, adapter=adapter), Task.of(config))
     rows = read_examples(data)
-    engine = starting.start(config, encoder, rows, ranks, {}, resident)
+    engine = starting.start(config, encoder, rows, ranks, resident)
     values = engine.score([encoder.answers(row, [row.answer]) for row in rows])
     engine.close()
     return torch.tensor(values)

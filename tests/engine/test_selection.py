@@ -1,6 +1,5 @@
-"""The GPU chooses the kernels. On a CPU, its candidates are stand-ins, or run in Triton's interpreter."""
+"""The table and the check choose the kernels. On a CPU, a GPU's candidates are stand-ins, or run in Triton's interpreter."""
 
-import json
 import logging
 import sys
 from types import SimpleNamespace
@@ -10,13 +9,11 @@ import torch
 
 from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import Execution, TrainConfig
-from raft_fast.engine import selection
 from raft_fast.engine.selection import choose_kernels, find_candidates
 from raft_fast.engine.self_check import Trial
 from raft_fast.errors import UserError
 from raft_fast.model import attention, decoder, fast_path
-from raft_fast.model.fast_path import FastPath, Kernels
-from raft_fast.training import loop
+from raft_fast.model.fast_path import Kernels
 from raft_kernels import mlp
 from reference import tiny
 from tests.model.test_attention import MODULES, documented_flash_attn, family_with, use_stand_ins
@@ -25,15 +22,14 @@ LAYERS = {"layers": ["triton", "liger", "stock"]}
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def log_choices(caplog):
     caplog.set_level(logging.INFO, "raft_fast")
 
 
 def ranks_with(*others, device="cpu"):
     """Each of the other ranks is a function from this rank's value to its own."""
     gather = lambda value: [value, *(other(value) for other in others)]  # noqa: E731
-    return SimpleNamespace(rank=0, device=torch.device(device), gather=gather, on_first=lambda function: function())
+    return SimpleNamespace(rank=0, device=torch.device(device), gather=gather)
 
 
 def attention_candidates(monkeypatch, capability, modules, family, dtype=torch.bfloat16, **settings):
@@ -83,61 +79,42 @@ def test_a_back_end_that_was_asked_for_is_never_replaced(monkeypatch):
 
 
 class MadeUpTrial:
-    """Each candidate for the layers takes so many milliseconds, or raises."""
+    """The named candidates for the layers raise."""
 
-    batch, workload, sharing, dtype, quantize = True, "made up", "all", torch.float32, "none"
+    sharing, dtype, quantize = "all", torch.float32, "none"
 
-    def __init__(self, **outcomes):
-        self.outcomes, self.timed = outcomes, []
+    def __init__(self, **errors):
+        self.errors = errors
 
     def check(self, kernels):
-        if isinstance(outcome := self.outcomes[kernels.layers], Exception):
-            raise outcome
+        if kernels.layers in self.errors:
+            raise self.errors[kernels.layers]
         return "all is well"
-
-    def milliseconds(self, kernels):
-        self.timed.append(kernels.layers)
-        return self.outcomes[kernels.layers]
 
 
 @pytest.mark.parametrize(
-    ("outcomes", "expected", "line"),
+    ("errors", "expected", "reason"),
     [
-        ({"triton": 5, "liger": 4, "stock": 9}, "liger", "dropped triton: it takes 5.0 ms, and liger 4.0 ms"),
-        ({"triton": 5, "liger": 4.99, "stock": 9}, "triton", "dropped stock: it takes 9.0 ms"),
-        ({"triton": RuntimeError("no\nPTX"), "liger": 9, "stock": 8}, "stock", "dropped triton: RuntimeError: no PTX"),
-        ({"triton": 1, "liger": UserError("it differs"), "stock": 8}, "triton", "dropped liger: it differs"),
+        ({"liger": UserError("never tried")}, "triton", None),
+        ({"triton": RuntimeError("no\nPTX")}, "liger", "RuntimeError: no PTX"),
+        ({"triton": KeyError(), "liger": UserError("it differs")}, "stock", "it differs"),
     ],
 )
-def test_the_fastest_that_passes_wins_and_each_other_gets_a_line(outcomes, expected, line, caplog):
-    assert choose_kernels(LAYERS, MadeUpTrial(**outcomes), {}, ranks_with()).layers == expected
-    assert f"layers: {line}" in caplog.text and caplog.text.count("dropped") == 2
+def test_the_first_that_passes_runs_and_each_before_it_gets_a_warning(errors, expected, reason, caplog):
+    assert choose_kernels(LAYERS, MadeUpTrial(**errors), ranks_with()).layers == expected
+    warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
+    assert len(warnings) == LAYERS["layers"].index(expected)
+    assert reason is None or warnings[-1].endswith(f"which fails its check: {reason}")
 
 
-@pytest.mark.parametrize("theirs", [("it differs there", 0), (None, 20)])
-def test_what_another_rank_finds_counts_here(theirs):
-    ranks = ranks_with(lambda value: theirs if value == (None, 1) else value)
-    assert choose_kernels(LAYERS, MadeUpTrial(triton=1, liger=2, stock=3), {}, ranks).layers == "liger"
+def test_what_another_rank_finds_counts_here():
+    theirs = iter(["it differs there", None])
+    assert choose_kernels(LAYERS, MadeUpTrial(), ranks_with(lambda value: next(theirs))).layers == "liger"
 
 
-def test_a_choice_is_timed_once_but_always_checked(tmp_path):
-    def choose(kept=(), **outcomes):
-        trial = MadeUpTrial(**{"triton": 1, "liger": 2, "stock": 3} | outcomes)
-        return choose_kernels(LAYERS, trial, dict(kept), ranks_with()).layers, len(trial.timed)
-
-    assert choose(triton=9) == ("liger", 3)
-    assert choose() == ("liger", 0)
-    assert choose(kept={"layers": "stock"}) == ("stock", 0)
-    assert choose(liger=RuntimeError("broken since")) == ("triton", 0)
-    [cache] = tmp_path.glob("cache/raft-fast/kernels/*.json")
-    cache.write_text("[1")
-    assert choose() == ("triton", 3)
-
-
-def test_when_time_is_up_the_first_that_passes_runs_and_nothing_is_cached(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(selection, "MOST_SECONDS", -1)
-    assert choose_kernels(LAYERS, MadeUpTrial(triton=KeyError(), liger=9, stock=1), {}, ranks_with()).layers == "liger"
-    assert "dropped stock: there was no time left" in caplog.text and not list(tmp_path.rglob("*.json"))
+def test_running_out_of_memory_is_not_blamed_on_a_kernel():
+    with pytest.raises(torch.OutOfMemoryError):
+        choose_kernels(LAYERS, MadeUpTrial(triton=torch.OutOfMemoryError()), ranks_with())
 
 
 @pytest.fixture
@@ -161,37 +138,28 @@ def test_a_named_kernel_that_disagrees_is_an_error(settings, train_here, wrong_m
         train_here(**settings, layer_kernels="triton")
 
 
-def test_a_run_drops_a_wrong_kernel_times_the_others_and_keeps_its_choice_over_a_resume(
-    settings, train_here, wrong_mlp, monkeypatch, caplog
-):
-    def use_slow_layers(model, family, patches, matrices):
-        stock = model.get_decoder().norm.forward
-        patches.set(model.get_decoder().norm, "forward", lambda x: clock.append(1) or stock(x))
-
-    clock, take_step, paths = [], loop.take_step, fast_path.FAST_PATHS["layers"]
-    monkeypatch.setattr("raft_fast.engine.self_check.time", SimpleNamespace(perf_counter=lambda: len(clock)))
+def test_a_run_goes_on_without_a_wrong_kernel(settings, train_here, wrong_mlp, monkeypatch, caplog):
+    paths = fast_path.FAST_PATHS["layers"]
     monkeypatch.setitem(paths, "triton", paths["triton"]._replace(why_unavailable=lambda *_: None))
-    monkeypatch.setitem(paths, "liger", FastPath(lambda *_: None, use_slow_layers))
-    monkeypatch.setattr(loop, "take_step", lambda *given: take_step(*given) if given[1].step == 1 else 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        train_here(**settings, save_every=1)
-    assert "layers: dropped triton: its gradients differ" in caplog.text
-    assert "layers: dropped liger: it takes 1000.0 ms, and stock 0.0 ms" in caplog.text
-    assert json.loads((settings["output"] / "unfinished.json").read_text())["kernels"]["layers"] == "stock"
+    train_here(**settings)
+    assert "layers: falling back from triton, which fails its check: its gradients differ" in caplog.text
+    assert "layers: triton" not in caplog.text and (settings["output"] / "adapter").exists()
 
-    monkeypatch.setenv("XDG_CACHE_HOME", str(settings["output"].with_name("another cache")))
-    monkeypatch.setattr(loop, "take_step", take_step)
-    monkeypatch.delattr(Trial, "milliseconds")
-    caplog.clear()
-    train_here(**settings, save_every=1)
-    assert "layers: stock (the run began with stock)" in caplog.text and "dropped" not in caplog.text
+
+def test_the_check_runs_on_a_smaller_vocabulary_than_the_prompts(settings, monkeypatch):
+    monkeypatch.setattr("raft_fast.engine.self_check._VOCABULARY", 64)
+    config = TrainConfig(**settings)
+    inputs = read_inputs(config)
+    trial = Trial(inputs.encoder, inputs.training, config, torch.device("cpu"))
+    assert trial._probe.tokens.max() >= 64 == len(trial._model.get_output_embeddings().weight)
+    assert "and an image" in trial.check(Kernels())
 
 
 @pytest.mark.parametrize("fault", ["ignores the norm's weight", "gives NaN, as the stock layers do"])
 def test_the_check_finds_a_kernel_that(settings, monkeypatch, fault):
     config = TrainConfig(**settings)
     inputs = read_inputs(config)
-    trial = Trial(inputs.encoder, inputs.training[:1], config, torch.device("cpu"), timed=0)
+    trial = Trial(inputs.encoder, inputs.training[:1], config, torch.device("cpu"))
     is_nan, right = "NaN" in fault, decoder.rms_norm
     if is_nan:
         trial._stock_errors += torch.inf
@@ -214,7 +182,7 @@ def test_the_check_has_an_image_and_covers_a_tower_that_trains(settings, ranks, 
     monkeypatch.setattr(fast_path, "vision_attention", wrong_over_a_whole_image)
     config = TrainConfig(**settings, train_vision=train_vision)
     inputs = read_inputs(config)
-    trial = Trial(inputs.encoder, inputs.training, config, torch.device("cpu"), timed=0)
+    trial = Trial(inputs.encoder, inputs.training, config, torch.device("cpu"))
     if fault == "forward" or train_vision:
         with pytest.raises(UserError, match="gradients differ"):
             trial.check(Kernels("torch_varlen"))
