@@ -20,10 +20,12 @@ from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import Sharing
 from raft_fast.engine.loss_scale import LossScale
 from raft_fast.engine.memory.plan import MemoryPlan, device_bytes, explaining_out_of_memory, host_bytes
-from raft_fast.engine.ranks import Ranks
+from raft_fast.engine.ranks import Ranks, release_memory
 from raft_fast.engine.resident import ResidentModel
 from raft_fast.engine.zero import MOMENTS, FlatAdapter, ZeroModel
 from raft_fast.errors import UserError
+from raft_fast.model.fast_path import layers_of, recompute
+from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.generate import LIMITS, Generated, Generator
 from raft_fast.model.scoring import ScoringModel
 from raft_fast.model.spec import ModelSpec
@@ -44,7 +46,7 @@ def free_bytes_beside(model: Any) -> float:
     return min(map(device_bytes, devices))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Engine:
     """All ranks must call every method in the same order.
 
@@ -94,7 +96,19 @@ class Engine:
     def step(self, lr: float) -> float | None:
         """Clips and applies the gradient. Returns its norm, or None if it was not finite and nothing was applied."""
         assert self.zero
-        return self.zero.step(lr)
+        with explaining_out_of_memory(self.plan.advice):  # half an update cannot be taken again
+            return self.zero.step(lr)
+
+    def restart_step(self, smaller: MemoryPlan) -> None:
+        """Discards what a step that ran out of memory has accumulated, and goes over to the `smaller` plan."""
+        assert self.zero
+        stock = self.model.stock
+        keep_transposes(stock, smaller.keeps_transposes)
+        layers = layers_of(stock.get_decoder())
+        recompute(layers[self.plan.checkpointed_layers : smaller.checkpointed_layers], self.model.patches)
+        self.plan = smaller
+        release_memory()
+        self.zero.discard_gradient()
 
     # Scoring and generation
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from raft_fast.config import OptimizerConfig, TrainingExecution
 from raft_fast.engine.ranks import TIMEOUT, Ranks
 from raft_fast.model.fast_path import layers_of
 from raft_fast.model.scoring import ScoringModel
+from raft_fast.patches import Patches
 
 MOMENTS = "exp_avg", "exp_avg_sq"
 EVERYTHING = 2**62
@@ -163,6 +165,22 @@ class ZeroModel:
             return None
         return float(self._engine.get_global_grad_norm())
 
+    def discard_gradient(self) -> None:
+        """Forgets a step that failed anywhere in a forward or backward pass, on the only rank.
+
+        DeepSpeed has no call for this, but clears all its buffers when it skips a step. So it is made to skip one.
+        """
+        zero = self._engine.optimizer
+        self._engine.set_gradient_accumulation_boundary(True)
+        zero.set_gradient_accumulation_boundary(True)
+        if not self._is_stage_3:
+            zero.setup_buckets()
+        zero.overlapping_partition_gradients_reduce_epilogue()  # what the end of a backward pass does
+        zero.exit_backward()
+        with Patches() as patches:
+            patches.set(sys.modules[type(zero).__module__], "is_invalid_grad_norm", lambda norm: True)
+            self._engine.step()
+
     def whole(self, parameters: list[nn.Parameter], moment: str | None = None) -> Iterator[Tensor]:
         """Yields each parameter, or one of its `MOMENTS`, gathered from all ranks and in float32."""
         return (self._whole(parameter, moment) for parameter in parameters)
@@ -268,6 +286,10 @@ class FlatAdapter:
         if norm is not None:  # after a step that it has skipped, DeepSpeed leaves the parameter sharded
             self._values.copy_(self._flat.values.detach())
         return norm
+
+    def discard_gradient(self) -> None:
+        self._model.lora_matrices.backward_into_adapter()  # empties the joined matrices' gradients
+        self._gradient.zero_()
 
     def whole(self, parameters: list[nn.Parameter], moment: str | None = None) -> Iterator[Tensor]:
         [flat] = self._zero.whole([self._flat.values], moment)

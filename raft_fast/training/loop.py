@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tqdm import tqdm
@@ -12,18 +12,19 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from raft_fast import files
 from raft_fast.batch.example import Example
-from raft_fast.batch.loader import Loader
+from raft_fast.batch.loader import Loader, StepInputs
 from raft_fast.batch.sampling import repeated_images
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.config import TrainConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.launcher import deferred_signals
-from raft_fast.engine.memory.plan import explaining_out_of_memory
+from raft_fast.engine.memory.plan import explaining_out_of_memory, out_of_memory, smaller_plan, with_advice
 from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.resident import ResidentModel
 from raft_fast.engine.start import start
 from raft_fast.errors import Stopped, UserError
 from raft_fast.fingerprints import Fingerprint
+from raft_fast.model.generate import is_out_of_memory
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.recipes import portable_settings
 from raft_fast.training.checkpoint import Checkpointer, Checkpoints, where_to_resume
@@ -33,6 +34,8 @@ from raft_fast.training.result import TrainResult
 from raft_fast.training.run_folder import RunFolder, run_identity
 from raft_fast.training.saving import WeightSaver, WriteCard
 from raft_fast.training.step import Metrics, learning_rate, take_step
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -155,31 +158,61 @@ def train_steps(
         reference.sums if reference else None,
         places_features=engine.spec.places_features,
     )
-    return _timed_steps(engine, loader, steps, config)
+    return _steps(engine, loader, steps, config)
 
 
-def _timed_steps(engine: Engine, loader: Loader, steps: range, config: TrainConfig) -> Generator[Metrics, None, None]:
-    if not steps:
-        return
-    ranks = engine.ranks
+def _steps(engine: Engine, loader: Loader, steps: range, config: TrainConfig) -> Generator[Metrics, None, None]:
+    """Yields each step's metrics. A step that runs out of memory is taken again, with a smaller plan."""
     trace = None
-    if config.profile:
-        trace = config.output / "profile" / f"rank-{ranks.rank}.json.gz"
-    with explaining_out_of_memory(engine.plan.advice):
-        stream = loader.stream(steps, ranks.gather, ranks.workers(config.workers), ranks.device)
-        with closing(stream), profiling(trace, len(steps)) as profile_step:
-            started = time.perf_counter()
-            for inputs in stream:
-                if not engine.model.training:  # train() walks every module, so call it only after a validation
-                    engine.model.train()
-                lr = learning_rate(inputs.step, config.steps, config)
+    if config.profile and steps:
+        trace = config.output / "profile" / f"rank-{engine.ranks.rank}.json.gz"
+    with profiling(trace, len(steps)) as profile_step:
+        while steps:
+            failed = yield from _steps_until_out_of_memory(engine, loader, steps, config, profile_step)
+            if failed is None:
+                return
+            _shrink_plan(engine, failed, config)
+            loader = replace(loader, micro_batch_tokens=engine.plan.micro_batch_tokens)
+            steps = range(failed.step, steps.stop)
+
+
+def _steps_until_out_of_memory(
+    engine: Engine, loader: Loader, steps: range, config: TrainConfig, profile_step: Callable[[], object]
+) -> Generator[Metrics, None, StepInputs | None]:
+    """Yields each step's metrics. Returns the inputs of a step that ran out of memory, or None after the last."""
+    ranks = engine.ranks
+    stream = loader.stream(steps, ranks.gather, ranks.workers(config.workers), ranks.device)
+    with closing(stream):
+        started = time.perf_counter()
+        for inputs in stream:
+            if not engine.model.training:  # train() walks every module, so call it only after a validation
+                engine.model.train()
+            lr = learning_rate(inputs.step, config.steps, config)
+            try:
                 metrics, n_tokens = take_step(engine, inputs, config, lr)
-                seconds = time.perf_counter() - started
-                profile_step()
-                metrics["examples_per_second"] = config.batch_size / seconds
-                metrics["tokens_per_second"] = n_tokens / seconds
-                yield metrics
-                started = time.perf_counter()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                return inputs
+            seconds = time.perf_counter() - started
+            profile_step()
+            metrics["examples_per_second"] = config.batch_size / seconds
+            metrics["tokens_per_second"] = n_tokens / seconds
+            yield metrics
+            started = time.perf_counter()
+    return None
+
+
+def _shrink_plan(engine: Engine, failed: StepInputs, config: TrainConfig) -> None:
+    """Raises if no plan is smaller, or if there are other ranks: those may be waiting in the middle of the step."""
+    largest = max(failed.micro_batches, key=lambda batch: len(batch.packed.tokens))
+    smaller = smaller_plan(engine.plan, config, len(largest.packed.tokens), len(largest.sources))
+    if smaller is None or engine.ranks.count > 1:
+        raise out_of_memory(engine.plan.advice)
+    plan, change = smaller
+    logger.warning("warning: step %d ran out of memory, and is taken again with %s", failed.step, change)
+    with explaining_out_of_memory(plan.advice):
+        engine.restart_step(with_advice(plan, config, engine.ranks))
 
 
 def _prepare_folder(folder: RunFolder, config: TrainConfig, step: int, identity: Fingerprint) -> None:

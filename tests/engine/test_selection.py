@@ -1,4 +1,4 @@
-"""The table and the check choose the kernels. On a CPU, a GPU's candidates are stand-ins, or run in Triton's interpreter."""
+"""Choosing the kernels. On a CPU, a GPU's candidates are stand-ins, or run in Triton's interpreter."""
 
 import logging
 import sys

@@ -74,7 +74,7 @@ def test_our_part_of_a_step_has_one_reduction_however_many_micro_batches(setting
 
 def test_running_out_of_memory_names_the_settings_to_change(settings, train_here, monkeypatch):
     monkeypatch.setattr(PackedModel, "forward", lambda model, batch: batch.tokens.new_empty(2**50))
-    with pytest.raises(UserError, match=r"out of memory.*--micro-batch-tokens 300; --checkpointed-layers 2"):
+    with pytest.raises(UserError, match=r"out of memory.*--micro-batch-tokens 300; --quantize nf4"):
         train_here(**settings, micro_batch_tokens=600, startup_check=False)
 
 

@@ -148,6 +148,24 @@ def choose_plan(
     return plan, memory - spare / _USABLE
 
 
+def smaller_plan(
+    plan: MemoryPlan, config: TrainingExecution, n_tokens: int, n_examples: int
+) -> tuple[MemoryPlan, str] | None:
+    """Returns the next plan to try and what it changes, or None if there is none.
+
+    `n_tokens` and `n_examples` are those of the largest micro-batch in a step that ran out of memory.
+    """
+    if n_examples > 1 and not config.micro_batch_tokens:
+        tokens = max(1, min(n_tokens, plan.micro_batch_tokens) // 2)
+        return replace(plan, micro_batch_tokens=tokens), f"up to {tokens} tokens at once"
+    if plan.keeps_transposes:
+        return replace(plan, keeps_transposes=False), "the FP8 weights' transposes made for each use"
+    if plan.checkpointed_layers < plan.layers and config.checkpointed_layers is None:
+        layers = min(plan.checkpointed_layers + math.ceil(plan.layers / 4), plan.layers)
+        return replace(plan, checkpointed_layers=layers), f"{layers} of {plan.layers} layers checkpointed"
+    return None
+
+
 def describe(plan: MemoryPlan, config: TrainingExecution, footprint: Footprint) -> str:
     """Returns the plan as one line for the log."""
     weights = "whole on each rank"
@@ -211,6 +229,10 @@ def with_advice(plan: MemoryPlan, config: TrainConfig | InferenceConfig, ranks: 
     return replace(plan, advice="; ".join([*ways, "a lower --max-image-tokens, or shorter rows"]))
 
 
+def out_of_memory(advice: str) -> UserError:
+    return UserError(f"out of memory. Try, in this order: {advice}")
+
+
 @contextmanager
 def explaining_out_of_memory(advice: str) -> Iterator[None]:
     """Turns running out of memory into a UserError that gives the advice."""
@@ -219,4 +241,4 @@ def explaining_out_of_memory(advice: str) -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError(f"out of memory. Try, in this order: {advice}") from None
+        raise out_of_memory(advice) from None
