@@ -13,11 +13,11 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.config import ModelConfig, TrainConfig
 from raft_fast.data.formats import read_text
+from raft_fast.data.overlap import describe_overlap
 from raft_fast.data.reading import (
     TRAINING,
     VALIDATION,
     Part,
-    describe_overlap,
     describe_paths,
     read_data_set,
     report_bad_rows,

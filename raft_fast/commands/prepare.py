@@ -1,6 +1,7 @@
-"""`raft-fast prepare`: from any data to seeded splits that share no image or, without images, no question."""
+"""`raft-fast prepare`: splits any data into seeded training, validation and test files that do not overlap."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -10,13 +11,12 @@ from pydantic import NonNegativeInt, PositiveInt
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig, DataPaths
-from raft_fast.data.canonical import portable_rows
-from raft_fast.data.classes import describe_classes, lost_classes
-from raft_fast.data.few_shot import Row, few_shot_splits
+from raft_fast.data.canonical import canonical_rows
+from raft_fast.data.classes import describe_classes, label_of, lost_classes
 from raft_fast.data.published import DATASETS
-from raft_fast.data.reading import ReadResult, read_examples, report_bad_rows
-from raft_fast.data.rows import BadRow, DataFile, RowReader, parse_files
-from raft_fast.data.splitting import split_rows
+from raft_fast.data.reading import ReadResult, checked_rows, read_examples, report_bad_rows
+from raft_fast.data.rows import DataFile, RowReader, parse_files
+from raft_fast.data.splitting import WHY_SIZES_DIFFER, Splits, apart_from, draw, split_rows
 from raft_fast.errors import UserError
 from raft_fast.files import check_writable, json_lines
 from raft_fast.outputs import Outputs
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     DatasetName = str
 else:
     DatasetName = Literal[tuple(DATASETS)]
-
-Splits = dict[str, list[Row]]
 
 
 class PrepareConfig(DataConfig):
@@ -76,8 +74,8 @@ def _check_settings(config: PrepareConfig) -> None:
         raise UserError("--download-images and --filled-traces are for --data")
 
 
-def _published_rows(config: PrepareConfig) -> list[Row]:
-    """Returns the rows of every part. Images are only looked for; they are decoded when a split is read."""
+def _published_rows(config: PrepareConfig) -> tuple[list[Example], list[Example]]:
+    """Returns a published set's training rows, and its test rows if the publisher has set any apart."""
     assert config.dataset and config.source
     dataset = DATASETS[config.dataset]
     settings = config.model_copy(update={"columns": dataset.columns + config.columns})
@@ -87,50 +85,62 @@ def _published_rows(config: PrepareConfig) -> list[Row]:
         files.append(DataFile(reader, records, prefix, dataset.question, is_training=not is_test))
     parse_files(files, settings, Task())
 
-    rows, bad = [], []
+    training: list[Example] = []
+    test: list[Example] = []
+    bad = []
     for file in files:
-        for parsed in file.parsed:
-            if isinstance(parsed, BadRow):
-                bad.append(parsed)
-                continue
-            images = tuple(map(Path, parsed.images))
-            missing = [image for image in images if not image.is_file()]
-            if missing:
-                bad.append(BadRow(parsed.example.source, f"there is no image {missing[0]}"))
-            else:
-                rows.append(Row(parsed.example, images, is_test=not file.is_training))
-    report_bad_rows([ReadResult(config.source, [row.example for row in rows], bad)], config.skip_bad_rows)
-    return rows
+        reading = checked_rows(config.source, file, config)
+        (training if file.is_training else test).extend(reading.good)
+        bad += reading.bad
+    report_bad_rows([ReadResult(config.source, training + test, bad)], config.skip_bad_rows)
+    return training, test
 
 
-def _as_rows(examples: Sequence[Example]) -> list[Row]:
-    return [Row(example, tuple(image.path for image in example.images)) for example in examples]
-
-
-def _split_data(examples: Sequence[Example], config: PrepareConfig) -> Splits:
-    """Holds out whole groups, and then draws any --shots or --examples from the rows that remain."""
-    whole = split_rows(examples, config.validation, config.test or 0, config.seed)
-    splits = {"train": _as_rows(whole.train), "validation": _as_rows(whole.validation), "test": _as_rows(whole.test)}
-    for name, n_asked in (("validation", config.validation), ("test", config.test)):
-        if n_asked and abs(len(splits[name]) - n_asked) > _NEAR * n_asked:
-            reason = "rows that share an image or a question stay together, and every class keeps training rows"
-            logger.warning("warning: --%s %d gives %d rows, since %s", name, n_asked, len(splits[name]), reason)
-    if config.shots or config.examples:
-        takes_the_rest = config.test is None
-        n_test = None if takes_the_rest else 0
-        drawn = few_shot_splits(splits["train"], config.seed, config.shots, config.examples, 0, n_test)
-        splits["train"] = drawn["train"]
-        if takes_the_rest:
-            splits["test"] = drawn["test"]
+def _hold_out(rows: list[Example], n_validation: int, n_test: int, seed: int) -> Splits:
+    splits = split_rows(rows, n_validation, n_test, seed)
+    for flag, n_asked, found in (("--validation", n_validation, splits.validation), ("--test", n_test, splits.test)):
+        if abs(len(found) - n_asked) > _NEAR * n_asked:
+            logger.warning("warning: %s %d gives %d rows, since %s", flag, n_asked, len(found), WHY_SIZES_DIFFER)
     return splits
 
 
-def _write_splits(splits: Splits, paths: dict[str, Path], folder: Path) -> None:
+def _draw_training(rows: list[Example], classes: set[str], config: PrepareConfig) -> list[Example]:
+    """Returns the rows that --shots or --examples asks for, or else all. `classes` are those of the whole data."""
+    training = draw(rows, config.shots or config.examples, config.seed, per_class=bool(config.shots))
+    if config.shots:
+        counts = Counter(map(label_of, training))
+        short = sorted(name for name in classes if counts[name] < config.shots)
+        if short:
+            raise UserError(
+                f"--shots {config.shots}: too few training rows for {len(short)} classes, such as {short[0]!r}"
+            )
+    if config.examples and len(training) < config.examples:
+        raise UserError(f"--examples {config.examples}: only {len(training)} rows are left for it")
+    return training
+
+
+def _split(rows: list[Example], published_test: list[Example], config: PrepareConfig) -> Splits:
+    """The test rows are the published ones, or those that --test holds out of --data, or those that training leaves."""
+    classes = set(map(label_of, rows + published_test))
+    if published_test:
+        rows = apart_from(rows, published_test)
+    n_test = config.test if config.data and config.test else 0
+    whole = _hold_out(rows, config.validation, n_test, config.seed)
+    training = _draw_training(whole.train, classes, config)
+    wants_test = config.test != 0 and (config.dataset or config.shots or config.examples)
+    if whole.test or not wants_test:
+        return Splits(training, whole.validation, whole.test)
+    test = draw(published_test or apart_from(whole.train, training), config.test, config.seed)
+    if not test:
+        raise UserError("no rows are left for testing; set or lower --shots or --examples")
+    return Splits(training, whole.validation, test)
+
+
+def _write_splits(splits: dict[str, list[Example]], paths: dict[str, Path], folder: Path) -> None:
     """Writes each split, and removes an empty one. Changes no split unless all can be written."""
     contents = {}
     for name, rows in splits.items():
-        written = portable_rows([row.example for row in rows], [row.images for row in rows], folder)
-        contents[paths[name]] = json_lines(written)
+        contents[paths[name]] = json_lines(canonical_rows(rows, folder))
     for path, content in contents.items():
         is_unchanged = bool(content) and path.is_file() and path.read_bytes() == content
         if not is_unchanged:
@@ -158,17 +168,13 @@ def prepare(config: PrepareConfig) -> None:
     _check_settings(config)
     paths = {name: config.output / f"{name}.jsonl" for name in ("train", "validation", "test")}
     _check_output(config, list(paths.values()))
-    if config.data:
-        examples = read_examples(config.data, config)
-        splits = _split_data(examples, config)
-    else:
-        rows = _published_rows(config)
-        examples = [row.example for row in rows]
-        splits = few_shot_splits(rows, config.seed, config.shots, config.examples, config.validation, config.test)
+    rows, published_test = (read_examples(config.data, config), []) if config.data else _published_rows(config)
+    examples = rows + published_test
+    splits = vars(_split(rows, published_test, config))
     _write_splits(splits, paths, config.output)
 
     for name, chosen in splits.items():
-        lost = lost_classes(examples, (row.example for row in chosen))
+        lost = lost_classes(examples, chosen)
         if chosen and lost:
             logger.warning("warning: %s has no row of %d class(es): %s", paths[name], len(lost), describe_classes(lost))
     n_unused = len(examples) - sum(map(len, splits.values()))

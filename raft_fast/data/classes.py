@@ -44,25 +44,3 @@ def lost_classes(rows: Sequence[Example], kept: Iterable[Example]) -> list[str]:
 def describe_classes(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(map(repr, names[:_MOST_NAMED])) + more
-
-
-def stratified(rows: Sequence[Example]) -> list[int]:
-    """Returns the rows' indices in an order whose every start has as many classes as it can, and then their shares.
-
-    Rows keep their order within a class, and altogether if the answers are no classes.
-    """
-    if not (labels := class_labels(rows)):
-        return list(range(len(rows)))
-    sizes, seen, places = Counter(labels), Counter[str](), []
-    for label in labels:
-        places.append((seen[label] + 0.5) / sizes[label] if seen[label] else 0.0)
-        seen[label] += 1
-    return sorted(range(len(rows)), key=places.__getitem__)
-
-
-def spare_rows(rows: Sequence[Example]) -> list[int]:
-    """Returns the indices of the rows that can be held out, in the order to take them. Each class keeps its first."""
-    n_classes = len(set(class_labels(rows) or ()))
-    order = stratified(rows)
-    rest = sorted(order[n_classes:])
-    return [rest[index] for index in stratified([rows[index] for index in rest])]

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -137,8 +137,9 @@ def open_part(part: Part, config: DataConfig, needs_answers: bool = True) -> lis
     return files
 
 
-def _checked_source(path: Path, file: DataFile, config: DataConfig, check_row: RowCheck | None) -> ReadResult:
-    reading = ReadResult(str(path), [], [])
+def checked_rows(name: str, file: DataFile, config: DataConfig, check_row: RowCheck | None = None) -> ReadResult:
+    """Decodes the images of a parsed file, applies `check_row`, and sorts the rows into good and bad ones."""
+    reading = ReadResult(name, [], [])
     n_filled = 0
     for row in _with_images(file.parsed):
         if config.filled_traces == "drop" and isinstance(row, Example) and row.filled_traces:
@@ -155,9 +156,8 @@ def _checked_source(path: Path, file: DataFile, config: DataConfig, check_row: R
             reading.good.append(row)
         else:
             reading.bad.append(row)
-    file.reader.report_unused()
     if n_filled:
-        logger.info("%s: left out %s filled traces", path, f"{n_filled:,}")
+        logger.info("%s: left out %s filled traces", name, f"{n_filled:,}")
     return reading
 
 
@@ -168,7 +168,8 @@ def checked_part(part: Part, files: Sequence[DataFile], config: DataConfig) -> R
     """
     readings = []
     for path, file in zip(part.sources, files, strict=True):
-        readings.append(_checked_source(path, file, config, part.check_row))
+        readings.append(checked_rows(str(path), file, config, part.check_row))
+        file.reader.report_unused()
     good = readings[0].good
     if len(readings) > 1:
         report_bad_rows([reading for reading in readings if not reading.good], skip_bad_rows=False)
@@ -212,28 +213,3 @@ def read_examples(
     reading = read_rows(paths, config, splits, check_row, task)
     report_bad_rows([reading], config.skip_bad_rows)
     return reading.good
-
-
-def prompt_identity(row: Example) -> Hashable:
-    """Letter case, spacing and the order of the choices make no difference. Images are compared by their bytes."""
-    return " ".join(row.question.casefold().split()), frozenset(row.choices), row.images, row.history
-
-
-def describe_overlap(training: Sequence[Example], held_out: Sequence[Example]) -> str | None:
-    """Returns a sentence on the held-out rows that repeat a training prompt or image, or None if none does."""
-    prompts = {prompt_identity(row): row for row in training}
-    images = {image: row for row in training for image in row.images}
-    same_prompt, same_image = [], []
-    for row in held_out:
-        seen_images = [image for image in row.images if image in images]
-        if prompt_identity(row) in prompts:
-            same_prompt.append((row, prompts[prompt_identity(row)]))
-        elif seen_images:
-            same_image.append((row, images[seen_images[0]]))
-    findings = []
-    for what, pairs in (("ask the same as", same_prompt), ("share an image with", same_image)):
-        if pairs:
-            row, twin = pairs[0]
-            count = f"{len(pairs):,} of {len(held_out):,} held-out rows"
-            findings.append(f"{count} {what} a training row, such as {row.source} and {twin.source}")
-    return "; ".join(findings) or None

@@ -85,7 +85,7 @@ class RowReader:
         draft = draft_of(
             record.fields, roles, default_id, record.source, question, used, self._notes, self._needs_answers
         )
-        self._unused |= record.fields.keys() - used
+        self._unused |= record.fields.keys() - used - {"split"}
         name = draft.example.id
         earlier = self._source_of_id.setdefault(name, record.source)
         if earlier != record.source:

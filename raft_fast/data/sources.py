@@ -3,10 +3,10 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ _TABLE_SUFFIXES = ".csv", ".tsv", ".tab"
 _JSON_SUFFIXES = ".jsonl", ".json", ".ndjson"
 _WORKBOOK_SUFFIXES = ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"
 _BINARY_STARTS = b"PK\x03\x04", b"\x1f\x8b", b"\x80", b"\xd0\xcf\x11\xe0"  # zip and xlsx, gzip, pickle, xls
+_ROWS_SEARCHED = 16  # for a `split` column
+_MOST_NAMED = 20  # splits
 
 Labelled = Iterator[tuple[Path, str, str]]  # an image, its class and its split
 
@@ -263,52 +265,72 @@ def open_source(path: Path, options: FileOptions) -> Source:
     raise UserError(f"{path}: cannot read the data: there is no such file or folder")
 
 
-def _split_of(record: Record) -> str | None:
-    """The split that a row's own `split` column names."""
+def _split_of(record: Record) -> str:
+    """Returns the split that a row's own `split` column names, or "" if it names none."""
     name = record.fields.get("split")
-    return SPLIT_NAMES.get(name.lower(), name) if isinstance(name, str) else None
+    name = name.strip() if isinstance(name, str) else ""
+    return SPLIT_NAMES.get(name.lower(), name)
 
 
-def _rows_of_split(path: Path, records: Iterator[Record], asked: str) -> Iterator[Record]:
-    """Yields the rows whose `split` column says `asked`, and those too broken to say."""
-    found = set()
-    for record in records:
-        found.add(split := _split_of(record))
-        if record.problem or "split" in record.faults or split == SPLIT_NAMES.get(asked, asked):
-            yield record
-    if SPLIT_NAMES.get(asked, asked) not in found:
-        known = ", ".join(sorted(filter(None, found))[:10])
-        raise UserError(
-            f"{path} has no split {asked!r}, only {known}" if known else f"{path} is not divided into splits"
-        )
+def _splits_by_column(records: Iterator[Record], asked: str) -> dict[str, Iterator[Record]]:
+    """Divides a file by its `split` column. Returns {"": records} if it has none, or if that divides nothing."""
+    first = list(islice(records, _ROWS_SEARCHED))
+    if not (asked or any("split" in record.fields for record in first)):
+        return {"": chain(first, records)}
+    rows = [*first, *records]
+    names = sorted({_split_of(row) for row in rows} - {""})
+    is_divided = len(names) > 1 and not SPLIT_NAMES.keys().isdisjoint(names)
+    if not (names and (asked or is_divided)):
+        return {"": iter(rows)}
+
+    splits: dict[str, list[Record]] = {name: [] for name in names}
+    unassigned = []
+    for row in rows:
+        if row.problem or "split" in row.faults:  # it may belong to any split, so each reports it
+            for members in splits.values():
+                members.append(row)
+        elif _split_of(row):
+            splits[_split_of(row)].append(row)
+        else:
+            unassigned.append(row.source)
+    if unassigned:
+        logger.warning("warning: %d rows name no split, and are not read, such as %s", len(unassigned), unassigned[0])
+    spelling = {SPLIT_NAMES.get(asked, asked): asked}  # row ids start with the split's name, as the user gave it
+    return {spelling.get(name, name): iter(members) for name, members in splits.items()}
 
 
-def _warning_of_mixed_splits(path: Path, records: Iterator[Record]) -> Iterator[Record]:
-    found = set()
-    for record in records:
-        found.add(_split_of(record))
-        yield record
-    if len(mixed := sorted(found & set(SPLIT_NAMES.values()), key=str)) > 1:
-        logger.warning("warning: %s mixes rows of the splits %s; to read one, name it as %s:SPLIT", path, mixed, path)
+def _first_present(wanted: Sequence[str], splits: Collection[str]) -> str:
+    """Returns the first wanted split that is there, under its own name or else a synonym. "" if none is."""
+    spellings = {SPLIT_NAMES.get(split.lower(), split): split for split in splits}
+    spellings |= {split: split for split in splits}
+    synonyms = [SPLIT_NAMES.get(name, name) for name in wanted]
+    return next((spellings[name] for name in (*wanted, *synonyms) if name in spellings), "")
 
 
 def open_split(path: Path, options: FileOptions, usual: Sequence[str]) -> tuple[Source, str]:
     """Returns the source and the split to read: the one named as PATH:SPLIT, or else the first of `usual` there."""
     name, colon, asked = str(path).rpartition(":")
     if colon and not path.exists() and re.fullmatch(r"[^/\\]+", asked):
-        path, usual = Path(name), [asked]
+        path = Path(name)
     else:
         asked = ""
     source = open_source(path, options)
-    meanings = {SPLIT_NAMES.get(split.lower(), split): split for split in source.splits}
-    meanings |= {split: split for split in source.splits}
-    for wanted in chain(usual, (SPLIT_NAMES.get(split, split) for split in usual)):
-        if wanted in meanings:
-            logger.info("%s: reading the split %r", path, meanings[wanted])
-            return source, meanings[wanted]
-    # A workbook's only sheet is read whatever its name.
-    if "" in source.splits or (path.is_file() and len(source.splits) == 1):
-        [records] = source.splits.values()
-        records = _rows_of_split(path, records, asked) if asked else _warning_of_mixed_splits(path, records)
-        return replace(source, splits={asked: records}), asked
-    raise UserError(f"{path} has no split {usual[0]!r}, only {', '.join(source.splits)}; name one as {path}:SPLIT")
+    split = _first_present([asked] if asked else usual, source.splits)
+
+    is_named_sheet = split and path.is_file() and split.lower() not in SPLIT_NAMES
+    is_undivided = not split and ("" in source.splits or (path.is_file() and len(source.splits) == 1))
+    if is_named_sheet or is_undivided:  # a workbook's only sheet is read whatever its name
+        records = source.splits[split] if split else next(iter(source.splits.values()))
+        asked = "" if is_named_sheet else asked
+        by_column = _splits_by_column(records, asked)
+        if "" in by_column:
+            if asked:
+                raise UserError(f"{path} is not divided into splits")
+            return replace(source, splits={split: by_column[""]}), split
+        source = replace(source, splits=by_column)
+        split = _first_present([asked] if asked else usual, by_column)
+    if not split:
+        known = ", ".join(list(source.splits)[:_MOST_NAMED])
+        raise UserError(f"{path} has no split {asked or usual[0]!r}, only {known}; name one as {path}:SPLIT")
+    logger.info("%s: reading the split %r", path, split)
+    return source, split

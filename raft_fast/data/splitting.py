@@ -1,19 +1,26 @@
-"""Divides rows into training, validation and test rows, so that nothing held out has been seen in training."""
+"""Splits rows into training, validation and test rows that do not overlap, and draws few-shot subsets.
+
+A result depends on the seed and on the rows' content, not on their ids or their order. Each list keeps the input order.
+"""
 
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from raft_fast.batch.example import Example
-from raft_fast.data.classes import class_labels
+from raft_fast.data.classes import class_labels, label_of
+from raft_fast.data.overlap import folded, group_numbers, prompt_key
 from raft_fast.errors import UserError
+
+WHY_SIZES_DIFFER = "rows that share a prompt, an image or a conversation stay together, and every class keeps some"
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
 class Splits:
-    """Each keeps the order that its rows came in."""
-
     train: list[Example]
     validation: list[Example]
     test: list[Example]
@@ -23,55 +30,6 @@ class Splits:
 class _Group:
     indices: list[int]
     classes: set[str]  # empty unless the answers are classes
-
-
-def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
-
-
-def question_key(row: Example) -> str:
-    """Returns the question and the turns before it, without regard to letter case and spacing."""
-    texts = [turn.text for turn in row.history]
-    texts.append(row.question)
-    return _folded(" ".join(texts))
-
-
-def _subjects(rows: Sequence[Example]) -> list[list[str]]:
-    """Returns what each row is about: the digests of its images, or else its question."""
-    questions = Counter(question_key(row) for row in rows if not row.images)
-    subjects = []
-    for row in rows:
-        if row.images:
-            subjects.append([image.digest for image in row.images])
-            continue
-        subject = question_key(row)
-        # A file that only ever asks "Which is the odd one out?" has its content in the choices.
-        if len(questions) == 1:
-            subject += "\n".join(sorted(map(_folded, row.choices)))
-        subjects.append([subject])
-    return subjects
-
-
-def group_numbers(rows: Sequence[Example]) -> list[int]:
-    """Returns each row's group, numbered from 0 in order of appearance.
-
-    Rows are in one group if a chain of shared images joins them, or if they have no images and share a question.
-    """
-    from scipy.sparse import coo_array  # here, since --help would wait for it
-    from scipy.sparse.csgraph import connected_components
-
-    if not rows:
-        return []
-    first_row: dict[str, int] = {}
-    starts, ends = [], []
-    for index, subjects in enumerate(_subjects(rows)):
-        for subject in subjects:
-            starts.append(index)
-            ends.append(first_row.setdefault(subject, index))
-    links = coo_array(([True] * len(starts), (starts, ends)), shape=(len(rows), len(rows)))
-    _, components = connected_components(links, directed=False)
-    numbers: dict[int, int] = {}
-    return [numbers.setdefault(component, len(numbers)) for component in components.tolist()]
 
 
 def _classes(rows: Sequence[Example], numbers: Sequence[int]) -> list[str] | None:
@@ -87,41 +45,40 @@ def _classes(rows: Sequence[Example], numbers: Sequence[int]) -> list[str] | Non
     return labels
 
 
+def _subject(row: Example) -> str:
+    """Returns the text that seeds a row's place: an image's digest, or else its turns."""
+    if row.images:
+        return min(image.digest for image in row.images)
+    return folded(" ".join([*(turn.text for turn in row.history), row.question]))
+
+
 def _shuffled_groups(rows: Sequence[Example], seed: int) -> list[_Group]:
-    """The order depends on the seed and on what the rows are about, not on their ids or their order."""
     numbers = group_numbers(rows)
     labels = _classes(rows, numbers)
-    subjects = _subjects(rows)
     members = defaultdict(list)
     for index, number in enumerate(numbers):
         members[number].append(index)
+    subjects = [min(_subject(rows[index]) for index in indices) for indices in members.values()]
+    n_with_subject = Counter(subjects)
 
-    def place(indices: list[int]) -> float:
-        subject = min(min(subjects[index]) for index in indices)
-        return random.Random(f"{seed} {subject}").random()
-
-    groups = []
-    for indices in sorted(members.values(), key=place):
+    placed = []
+    for indices, subject in zip(members.values(), subjects, strict=True):
+        if n_with_subject[subject] > 1:  # such groups differ in their choices or their system prompt
+            subject += min(prompt_key(rows[index]) for index in indices)
         classes = {labels[index] for index in indices} if labels else set()
-        groups.append(_Group(indices, classes))
-    return groups
+        placed.append((random.Random(f"{seed} {subject}").random(), _Group(indices, classes)))
+    return [group for _, group in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _stratified(groups: Sequence[_Group], n_groups: Counter[str]) -> list[_Group]:
-    """Orders the groups: first one of each class, and then each class by its share.
-
-    `n_groups` counts the groups that hold each class. A group of several classes counts for its rarest.
-    """
-    kinds = []
-    for group in groups:
-        kinds.append(min(sorted(group.classes), key=n_groups.__getitem__, default=""))
-    sizes = Counter(kinds)
+def _stratified(items: Sequence[_Item], classes: Sequence[str]) -> list[_Item]:
+    """Reorders the items so that one of each class comes first, and every longer prefix has the classes' shares."""
+    sizes = Counter(classes)
     seen = Counter[str]()
     places = []
-    for kind in kinds:
-        places.append((seen[kind] + 0.5) / sizes[kind] if seen[kind] else 0.0)
-        seen[kind] += 1
-    return [groups[index] for index in sorted(range(len(groups)), key=places.__getitem__)]
+    for name in classes:
+        places.append((seen[name] + 0.5) / sizes[name] if seen[name] else 0.0)
+        seen[name] += 1
+    return [items[index] for index in sorted(range(len(items)), key=places.__getitem__)]
 
 
 def _hold_out(groups: Sequence[_Group], n_wanted: int) -> set[int]:
@@ -134,8 +91,9 @@ def _hold_out(groups: Sequence[_Group], n_wanted: int) -> set[int]:
         leaves_rows = len(taken) + len(group.indices) < n_rows
         return leaves_rows and all(n_groups[name] > 1 for name in group.classes)
 
+    rarest_classes = [min(sorted(group.classes), key=n_groups.__getitem__, default="") for group in groups]
     too_large = []
-    for group in _stratified(groups, n_groups):
+    for group in _stratified(groups, rarest_classes):
         if len(taken) + len(group.indices) > n_wanted:
             too_large.append(group)
         elif can_spare(group):
@@ -151,7 +109,7 @@ def _hold_out(groups: Sequence[_Group], n_wanted: int) -> set[int]:
 
 
 def split_rows(rows: Sequence[Example], n_validation: int, n_test: int, seed: int = 0) -> Splits:
-    """Holds out whole groups, as near to so many rows as they allow. Every class keeps training rows.
+    """Holds out whole groups, as close to the requested sizes as possible. Every class keeps training rows.
 
     The test rows do not depend on `n_validation`. Raises a UserError if a split that is asked for would be empty.
     """
@@ -164,8 +122,8 @@ def split_rows(rows: Sequence[Example], n_validation: int, n_test: int, seed: in
     for purpose, n_wanted, indices in (("testing", n_test, test), ("validation", n_validation, validation)):
         if n_wanted and not indices:
             raise UserError(
-                f"the {len(rows):,} rows have none to spare for {purpose}: those that share an image or a question "
-                f"stay together, which makes {len(groups):,} group(s), and every class keeps training rows"
+                f"the {len(rows):,} rows have none to spare for {purpose}: they form {len(groups):,} group(s), "
+                f"since {WHY_SIZES_DIFFER}"
             )
 
     splits = Splits([], [], [])
@@ -177,3 +135,33 @@ def split_rows(rows: Sequence[Example], n_validation: int, n_test: int, seed: in
         else:
             splits.train.append(row)
     return splits
+
+
+def draw(rows: Sequence[Example], count: int | None, seed: int, per_class: bool = False) -> list[Example]:
+    """Returns at most `count` rows, in all or of each class; all rows if it is None.
+
+    A draw covers as many classes as it can, and for one seed a smaller draw is part of a larger one.
+    """
+    n_copies = Counter[str]()
+    places = {}
+    for row in sorted(rows, key=lambda row: (row.answer, row.positives, row.negatives)):
+        key = prompt_key(row)
+        n_copies[key] += 1  # or the copies of one prompt would be drawn together
+        places[row] = random.Random(f"{seed} {key} {n_copies[key]}").random()
+    shuffled = sorted(rows, key=places.__getitem__)
+
+    if per_class:
+        by_class = defaultdict(list)
+        for row in shuffled:
+            by_class[label_of(row)].append(row)
+        drawn = {row for members in by_class.values() for row in members[:count]}
+    else:
+        drawn = set(_stratified(shuffled, class_labels(shuffled) or [""] * len(rows))[:count])
+    return [row for row in rows if row in drawn]
+
+
+def apart_from(rows: Sequence[Example], others: Sequence[Example]) -> list[Example]:
+    """Returns the rows that are in no group with any of `others`."""
+    numbers = group_numbers([*rows, *others])
+    taken = set(numbers[len(rows) :])
+    return [row for row, number in zip(rows, numbers, strict=False) if number not in taken]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from raft_fast.batch.example import Example
 from raft_fast.data.classes import class_labels, label_of
+from raft_fast.data.overlap import folded, prompt_key
 from raft_fast.errors import UserError
 from raft_fast.files import write_whole
 
@@ -20,21 +22,20 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
-
-
 def _prompt_digest(row: Example, with_choices: bool) -> str:
-    """Letter case, spacing and the order of the choices make no difference. Stored files depend on this."""
+    return prompt_key(row if with_choices else replace(row, choices=()))
+
+
+def _digest_of_version_1(row: Example, with_choices: bool) -> str:
+    """It left the system prompt out, and compared earlier turns exactly."""
     choices = sorted(row.choices) if with_choices else []
-    images = [image.digest for image in row.images]
-    return digest([_folded(row.question), choices, images, row.history])
+    return digest([folded(row.question), choices, [image.digest for image in row.images], row.history])
 
 
 class TrainedOn(BaseModel):
     """Holds no text of any row, since it is published with the weights."""
 
-    format_version: int = 1
+    format_version: int = 2
     rows: int
     has_images: bool
     prompts: list[str]
@@ -51,7 +52,8 @@ class TrainedOn(BaseModel):
         prompts = set(self.prompts)
         # Where the choices are the classes, a test set with another class still repeats the row.
         with_choices = self.classes is None
-        return [_prompt_digest(row, with_choices) in prompts for row in rows]
+        kinds = (_prompt_digest, _digest_of_version_1) if self.format_version == 1 else (_prompt_digest,)
+        return [any(digest_of(row, with_choices) in prompts for digest_of in kinds) for row in rows]
 
     def overlap(self, rows: Sequence[Example]) -> dict[str, Any]:
         """Returns how many of these rows were trained on, and which of their classes were not."""
@@ -59,7 +61,7 @@ class TrainedOn(BaseModel):
         unseen = []
         if self.classes is not None:
             classes = set(self.classes)
-            unseen = [label for label in map(label_of, rows) if digest(_folded(label)) not in classes]
+            unseen = [label for label in map(label_of, rows) if digest(folded(label)) not in classes]
         return {"training_rows": n_trained, "unseen_classes": sorted(set(unseen)), "unseen_class_rows": len(unseen)}
 
 
@@ -83,7 +85,7 @@ def record_training(
     rows = list(rows)
     labels = class_labels(rows)
     prompts = {_prompt_digest(row, with_choices=labels is None) for row in rows}
-    classes = {digest(_folded(label)) for label in labels or ()}
+    classes = {digest(folded(label)) for label in labels or ()}
     before = read_trained_on(earlier)
     if before:
         prompts.update(before.prompts)
@@ -94,6 +96,8 @@ def record_training(
         prompts=sorted(prompts),
         classes=sorted(classes) if labels else None,
     )
+    if before:
+        record.format_version = before.format_version  # its digests are among these
     if validation:
         record.validation = {name: value for name, value in validation.items() if name != "classes"}
     write_whole(folder / TRAINED_ON_NAME, record.model_dump_json().encode())

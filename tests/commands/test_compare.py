@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from raft_fast.batch.task import TemplateOptions
 from raft_fast.cli import parse, run_command
 from raft_fast.commands import compare
 from raft_fast.commands.comparison import rows as comparison_rows
+from raft_fast.commands.comparison.folder import OUTPUTS
 from raft_fast.commands.comparison.jobs import Pace
 from raft_fast.commands.comparison.rows import StoredSplit, read_splits
 from raft_fast.errors import UserError
@@ -249,8 +251,24 @@ def test_rows_about_one_image_are_held_out_together_and_in_about_the_share(read,
 def test_an_earlier_releases_split_is_kept(arguments):
     config = parse("compare", arguments())
     ids = [f"row-{number}" for number in range(1, 11)]
-    found = read_splits(config, TemplateOptions(framing="prompt"), StoredSplit(ids[3:], ids[:3]))
+    found = read_splits(config, TemplateOptions(framing="prompt"), StoredSplit(ids[3:], ids[:3], []))
     assert [[row.id for row in found.splits[name]] for name in ("train", "validation")] == [ids[3:], ids[:3]]
+
+
+def test_an_earlier_releases_test_rows_are_kept_at_every_resume(read, tmp_path, monkeypatch):
+    """That release is stood in for by another seed, and a record without the newer field."""
+    with monkeypatch.context() as patch:
+        patch.setattr(comparison_rows, "split_rows", partial(comparison_rows.split_rows, seed=1))
+        begun = read(test_data=None)
+    begun.folder.claim()
+    assert read(test_data=None).rows.splits != begun.rows.splits
+    record = json.loads((tmp_path / "out/comparison.json").read_text())
+    del record["has_older_split"]
+    OUTPUTS.write(tmp_path / "out/comparison.json", json.dumps(record).encode())
+    for _ in range(2):
+        resumed = read(test_data=None)
+        resumed.folder.claim()
+        assert resumed.rows.splits == begun.rows.splits
 
 
 def test_answers_stay_as_they_were_read(read, tmp_path):

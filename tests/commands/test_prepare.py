@@ -178,3 +178,12 @@ def test_a_file_that_cannot_be_split(tmp_path, capsys, settings, message):
     assert split(source, tmp_path / "out", **settings) is None
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_reversed_file_gives_the_same_few_shot_splits(tmp_path):
+    found = []
+    for name, numbers in (("a", range(40)), ("b", range(39, -1, -1))):
+        (source := tmp_path / f"{name}.csv").write_text("question,answer\n" + "".join(f"{n}?,{n}\n" for n in numbers))
+        splits = split(source, tmp_path / name, examples=8, validation=4)
+        found.append({name: {row.question for row in rows} for name, rows in splits.items()})
+    assert found[0] == found[1] and len(found[0]["test"]) == 28

@@ -340,12 +340,38 @@ def test_rows_may_be_keyed_by_id_or_stored_by_column(read):
     assert [row.answer for row in read(json.dumps(by_column), "a.json")] == ["x", "y"]
 
 
-def test_science_qas_split_is_chosen_by_its_column_and_its_images_are_found(read, tmp_path, caplog):
+def test_science_qas_split_is_chosen_by_its_column_and_its_images_are_found(read, tmp_path):
     write(tmp_path, {"images/train/1/image.png": None, "images/test/2/image.png": None})
     row = {"question": "?", "choices": ["x", "y"], "answer": 0, "image": "image.png", "lecture": ""}
-    assert len(read(json.dumps({1: row | {"split": "train"}, 2: row | {"split": "test"}}), "a.json")) == 2
-    assert "mixes rows of the splits" in caplog.text
+    [training] = read(json.dumps({1: row | {"split": "train"}, 2: row | {"split": "test"}}), "a.json")
+    assert training.images[0].path == tmp_path / "images/train/1/image.png"
     [test] = read_examples(tmp_path / "a.json:test")
     assert (test.id, test.images[0].path) == ("2", tmp_path / "images/test/2/image.png")
     with pytest.raises(UserError, match="has no split 'dev', only test, train"):
         read_examples(tmp_path / "a.json:dev")
+
+
+def test_a_split_column_divides_a_file_as_folders_do(read, tmp_path, caplog):
+    table = "question,answer,Split\nA?,1,Train\nB?,2,test\nC?,3,dev\nD?,4, train \nE?,5,\n"
+    assert [(row.id, row.answer) for row in read(table, "a.csv")] == [("train-1", "1"), ("train-2", "4")]
+    assert "1 rows name no split, and are not read, such as" in caplog.text and "not used" not in caplog.text
+    for splits, answer in ((TEST, "2"), (VALIDATION, "3")):
+        assert [row.answer for row in read_examples(tmp_path / "a.csv", splits=splits)] == [answer]
+    assert [row.id for row in read_examples(tmp_path / "a.csv:dev")] == ["dev-1"]
+    with pytest.raises(UserError, match="has no split 'train', only test, validation; name one as"):
+        read("question,answer,split\nB?,2,test\nC?,3,dev\n", "b.csv")
+    with pytest.raises(UserError, match=r"c\.csv:3: 4 cells"):
+        read("question,answer,split\nA?,1,train\nB,b?,2,train\nC?,3,test\n", "c.csv")
+
+
+@pytest.mark.parametrize("values", [("test", "test"), ("left", "right")])
+def test_a_split_column_that_sets_no_rows_apart_leaves_the_file_whole(read, values):
+    rows = read([{"question": f"{n}?", "answer": "x", "split": value} for n, value in enumerate(values)])
+    assert [row.id for row in rows] == ["row-1", "row-2"]
+
+
+def test_a_named_sheet_is_divided_by_its_split_column_too(tmp_path):
+    rows = [["question", "answer", "split"], ["A?", "a", "train"], ["B?", "b", "test"]]
+    save_workbook(tmp_path / "a.xlsx", New=rows, Old=rows[:2])
+    assert [row.answer for row in read_examples(tmp_path / "a.xlsx:New")] == ["a"]
+    assert [row.id for row in read_examples(tmp_path / "a.xlsx:Old")] == ["Old-1"]

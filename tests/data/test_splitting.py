@@ -1,12 +1,14 @@
 import random
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from raft_fast.batch.example import Example, Turn
 from raft_fast.batch.images import ImageFile
-from raft_fast.data.splitting import group_numbers, split_rows
+from raft_fast.data.overlap import describe_overlap, group_numbers, prompt_key
+from raft_fast.data.splitting import apart_from, draw, split_rows
 from raft_fast.errors import UserError
 
 
@@ -23,15 +25,69 @@ def test_a_chain_of_images_or_a_question_without_images_makes_a_group():
         row("Same?", images="ab"),
         row("Same?", images="bc"),
         row("Which?"),
-        row(" WHICH? ", choices=("x", "y")),
+        row(" WHICH? "),
         row("Which?", history=(Turn("user", "Hi"), Turn("assistant", "Hello"))),
     ]
     assert group_numbers(rows) == [0, 0, 1, 0, 0, 2, 2, 3]
 
 
-def test_where_all_rows_ask_one_question_their_choices_tell_them_apart():
-    rows = [row("Odd one out?", "x", choices=choices) for choices in (("x", "y"), ("x", "z"), ("y", "x"))]
-    assert group_numbers(rows) == [0, 1, 0]
+def chat(*texts):
+    return tuple(Turn(("user", "assistant")[index % 2], text) for index, text in enumerate(texts))
+
+
+FIRST = {"question": "Odd one?", "choices": ("x", "y"), "system": "Be brief.", "history": chat("Hi", "Hello")}
+
+
+@pytest.mark.parametrize(
+    ("change", "is_same"),
+    [
+        ({"question": " odd  ONE?", "answer": "y", "positives": ("So y.",)}, True),
+        ({"choices": ("y", "x"), "system": "be brief.", "history": chat("hi", "hello ")}, True),
+        ({"choices": ("x", "z")}, False),
+        ({"system": "Be kind."}, False),
+        ({"system": None}, False),
+        ({"history": chat("Hi", "Go away")}, False),
+        ({"images": "a"}, False),
+    ],
+)
+def test_keys_groups_and_overlap_agree_on_what_is_the_same_row(change, is_same):
+    first, second = row(**FIRST), row(**FIRST | change)
+    assert (prompt_key(first) == prompt_key(second)) == is_same
+    assert (group_numbers([first, second]) == [0, 0]) == is_same
+    assert bool(describe_overlap([first], [second])) == is_same
+
+
+def test_the_turns_of_one_conversation_make_a_group_but_shared_examples_in_a_history_do_not():
+    rows = [
+        row("Spell it.", history=chat("Your pet?", "Rex", "Again?", "Rex")),
+        row("Your pet?", "Rex"),
+        row("Your pet?", "Tom", system="You are Ann."),
+        row("Why?", history=chat("Pick.\nA. x\nB. y", "x")),
+        row("Pick.", choices=("x", "y")),
+        row("2 + 2?", history=chat("1 + 1?", "2")),
+        row("3 + 3?", history=chat("1 + 1?", "2")),
+    ]
+    assert group_numbers(rows) == [0, 0, 1, 2, 2, 3, 4]
+    assert apart_from(rows[1:], rows[:1]) == rows[2:]
+
+
+def test_rows_that_differ_only_in_their_system_prompt_are_split_evenly():
+    rows = [row(question, str(n), system=f"Ticket {n}") for question in ("Who?", "When?") for n in range(50)]
+    test = split_rows(rows, 0, 40).test
+    assert set(split_rows(rows[::-1], 0, 40).test) == set(test)
+    assert all(12 <= count <= 28 for count in Counter(each.question for each in test).values())
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_a_draw_follows_the_seed_and_the_content_and_a_smaller_one_is_part_of_a_larger(per_class):
+    rows = four_lines_a_question(None)
+    renumbered = [replace(each, id=str(number)) for number, each in enumerate(rows[::-1])]
+
+    def drawn(rows, count, seed=0):
+        return {(each.question, each.positives) for each in draw(rows, count, seed, per_class)}
+
+    assert len(drawn(rows, 5)) == (75 if per_class else 5)
+    assert drawn(rows, 2) < drawn(rows, 5) == drawn(renumbered, 5) != drawn(rows, 5, seed=1)
 
 
 def ten_questions_an_image(rng):

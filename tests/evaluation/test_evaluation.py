@@ -1,10 +1,12 @@
+import json
 import re
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 import pytest
 
-from raft_fast.batch.example import Example
+from raft_fast.batch.example import Example, Turn
 from raft_fast.errors import UserError
 from raft_fast.evaluation.metrics import summarise
 from raft_fast.evaluation.predictions import alternatives
@@ -93,6 +95,20 @@ def test_training_rows_are_known_again_from_digests_alone(tmp_path):
     other = Example("1", "Which plant?", "fern", ("fern", "ivy"))
     overlap = read_trained_on(tmp_path).overlap([again, other])
     assert overlap == {"training_rows": 1, "unseen_classes": [], "unseen_class_rows": 0}
+
+
+def test_a_system_prompt_tells_rows_apart_unless_an_earlier_release_wrote_the_digests(tmp_path):
+    row = Example("1", "And now?", "moss", system="Be brief.", history=(Turn("user", "Hi"), Turn("assistant", "Hello")))
+    others = [replace(row, system="Be kind."), replace(row, question="And then?")]
+    record_training(tmp_path, [row])
+    assert read_trained_on(tmp_path).has_seen([row, *others]) == [True, False, False]
+
+    released = {"format_version": 1, "rows": 1, "has_images": False, "prompts": ["a3b7d938245e3202"], "classes": None}
+    (tmp_path / "trained_on.json").write_text(json.dumps(released))
+    assert read_trained_on(tmp_path).has_seen([row, *others]) == [True, True, False]
+    (further := tmp_path / "further").mkdir()
+    record_training(further, others[1:], earlier=tmp_path)
+    assert read_trained_on(further).has_seen([row, others[1]]) == [True, True]
 
 
 @pytest.mark.parametrize("right", [0, 7, 20])

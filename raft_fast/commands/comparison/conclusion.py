@@ -8,7 +8,7 @@ from raft_fast.commands.comparison.folder import OUTPUTS
 from raft_fast.commands.comparison.jobs import Job
 from raft_fast.commands.comparison.rows import Rows
 from raft_fast.commands.comparison.settings import CompareConfig, methods_of, trained_weights, training_config
-from raft_fast.data.splitting import group_numbers
+from raft_fast.data.overlap import group_numbers
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.results import Result, find_results, method_settings, read_lines
 from raft_fast.reporting.verdict import UNTRAINED, Outcome, Record, compare_outcomes

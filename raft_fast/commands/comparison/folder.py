@@ -48,11 +48,8 @@ class Record(BaseModel):
     # checksum of the job's rows, and no `template`.
     finished: dict[str, dict[str, Any] | str]
     template: TemplateOptions = TemplateOptions(framing="prompt")
+    has_older_split: bool = True  # an earlier release, which stored no such field, chose its held-out rows
     results: dict[str, Any] | None = None
-
-    @property
-    def is_from_earlier_release(self) -> bool:
-        return self.template.framing == "prompt"
 
 
 def _record_path(config: CompareConfig) -> Path:
@@ -85,9 +82,8 @@ def read_record(config: CompareConfig) -> Record | None:
 
 
 def stored_split(config: CompareConfig) -> StoredSplit:
-    training = {row["id"] for row in read_lines(config.rows_file("train"))}
-    validation = {row["id"] for row in read_lines(config.rows_file("validation"))}
-    return StoredSplit(training, validation)
+    ids = [{row["id"] for row in read_lines(config.rows_file(split))} for split in _SPLITS]
+    return StoredSplit(*ids)
 
 
 def _checksums(paths: Sequence[Path]) -> dict[str, str]:
@@ -122,7 +118,9 @@ class ComparisonFolder:
         settings = {name: value for name, value in identity.items() if name not in may_change}
         if config.eval_every:
             settings["eval_data"] = self._checksums["validation"]
-        self._record = Record(settings=settings, finished={}, template=rows.encoder.task.template)
+        self._record = Record(
+            settings=settings, finished={}, template=rows.encoder.task.template, has_older_split=False
+        )
 
     def continues(self, stored: Record | None) -> bool:
         """Takes over the stored results if they had these settings, and returns whether it did.
@@ -135,6 +133,7 @@ class ComparisonFolder:
         changes = fingerprints.changes(stored.settings, self._record.settings)
         if not changes:
             self._record.finished = dict(stored.finished)
+            self._record.has_older_split = stored.has_older_split
             return True
         if self._config.overwrite or not stored.finished:
             return False

@@ -1,4 +1,4 @@
-"""Reads a comparison's rows, and settles which are for training, for choosing beta, and for the verdict."""
+"""Reads a comparison's rows, and splits them: for training, for choosing beta, and for the test."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -9,16 +9,8 @@ from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.commands.comparison.settings import CompareConfig, methods_of
 from raft_fast.commands.inputs import ModelFit, task_to_train_from
 from raft_fast.data.classes import describe_classes, lost_classes
-from raft_fast.data.reading import (
-    TEST,
-    TRAINING,
-    VALIDATION,
-    Part,
-    describe_overlap,
-    prompt_identity,
-    read_data_set,
-    report_bad_rows,
-)
+from raft_fast.data.overlap import describe_overlap, prompt_key
+from raft_fast.data.reading import TEST, TRAINING, VALIDATION, Part, read_data_set, report_bad_rows
 from raft_fast.data.splitting import Splits, split_rows
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import read_trained_on
@@ -38,10 +30,11 @@ class Rows:
 
 
 class StoredSplit(NamedTuple):
-    """The ids in the rows/ of a comparison that an earlier release began, which split them in another way."""
+    """The row ids in rows/ of a comparison that an earlier release began, whose splitter was a different one."""
 
     train: Container[str]
     validation: Container[str]
+    test: Container[str]
 
 
 def _read(config: CompareConfig, fit: ModelFit, task: Task | None) -> Splits:
@@ -59,7 +52,7 @@ def _read(config: CompareConfig, fit: ModelFit, task: Task | None) -> Splits:
 
 
 def _with_held_out(given: Splits, config: CompareConfig) -> Splits:
-    """Takes from the training rows the splits that the user gave no file for. The seeds have no say in it."""
+    """Holds out of the training rows each split that the user gave no file for. It is the same for every seed."""
     n_validation = 0
     n_test = 0
     remedies = []
@@ -79,25 +72,32 @@ def _with_held_out(given: Splits, config: CompareConfig) -> Splits:
 
 
 def _with_stored_split(given: Splits, config: CompareConfig, stored: StoredSplit) -> Splits:
-    """Holds out the validation rows that were held out then. A row that is new trains, and so shows as a change."""
-    if given.validation or not given.test or not config.needs_validation:
-        return _with_held_out(given, config)
-    tested = set(map(prompt_identity, given.test))  # held-out rows that were test rows too were not stored
-    training = []
-    validation = []
-    for row in given.train:
-        if row.id not in stored.train and (row.id in stored.validation or prompt_identity(row) in tested):
-            validation.append(row)
+    """Holds out the rows that were held out then. A new row goes to training, and so shows up as a change."""
+    holds_out_validation = config.needs_validation and not given.validation
+    holds_out_test = not given.test
+    # Held-out rows that `_without_leaks` removed were not stored.
+    tested = set(map(prompt_key, given.test))
+    earlier = read_trained_on(config.adapter)
+    were_trained_on = earlier.has_seen(given.train) if earlier else [False] * len(given.train)
+
+    splits = Splits([], list(given.validation), list(given.test))
+    for row, was_trained_on in zip(given.train, were_trained_on, strict=True):
+        if row.id in stored.train:
+            splits.train.append(row)
+        elif holds_out_validation and (row.id in stored.validation or prompt_key(row) in tested):
+            splits.validation.append(row)
+        elif holds_out_test and (row.id in stored.test or was_trained_on):
+            splits.test.append(row)
         else:
-            training.append(row)
-    if not (training and validation):
+            splits.train.append(row)
+    if not (splits.train and splits.test) or (holds_out_validation and not splits.validation):
         return _with_held_out(given, config)
-    return Splits(training, validation, given.test)
+    return splits
 
 
 def _without_prompts_of(rows: Sequence[Example], others: Sequence[Example]) -> list[Example]:
-    prompts = set(map(prompt_identity, others))
-    return [row for row in rows if prompt_identity(row) not in prompts]
+    prompts = set(map(prompt_key, others))
+    return [row for row in rows if prompt_key(row) not in prompts]
 
 
 def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[str]) -> list[Example]:
@@ -174,5 +174,4 @@ def read_splits(
     warnings: list[str] = []
     training = _trained_by_all(splits.train, config, warnings)
     splits = _without_leaks(Splits(training, splits.validation, splits.test), config, warnings)
-    by_name = {"train": splits.train, "validation": splits.validation, "test": splits.test}
-    return Rows(by_name, warnings, fit.encoder_for(splits.train))
+    return Rows(vars(splits), warnings, fit.encoder_for(splits.train))
