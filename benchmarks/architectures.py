@@ -23,9 +23,9 @@ from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
 from raft_fast.engine.start import start_on_loaded
 from raft_fast.errors import UserError, error_line
-from raft_fast.files import write_whole
 from raft_fast.model.load import adapt
 from raft_fast.objectives import Scores, batch_loss
+from raft_fast.store.files import write_whole
 from raft_fast.trainer.trainer import RAFTCollator
 from reference import tiny
 from reference.loss import relative_error

@@ -27,8 +27,8 @@ from benchmarks.wheels import ROOT
 from raft_fast.config import Quantize
 from raft_fast.data.canonical import write_examples
 from raft_fast.engine.ranks import release_memory
-from raft_fast.files import write_whole
 from raft_fast.model.load import random_model
+from raft_fast.store.files import write_whole
 
 _STEPS = 4
 _POLL_SECONDS = 0.02

@@ -20,9 +20,9 @@ from benchmarks.measuring import DEVICE, DTYPE, machine, seconds
 from benchmarks.step_workloads import SHAPES, SIZES, Workload, save_family, workload
 from raft_fast.batch.example import Example
 from raft_fast.config import Quantize
-from raft_fast.files import write_whole
 from raft_fast.model.load import cudnn_switches, random_model
 from raft_fast.model.quantization import quantize_like_loaded
+from raft_fast.store.files import write_whole
 from raft_fast.teacher.local import LocalTeacher
 from raft_fast.teacher.prompts import LocalSettings, Request
 

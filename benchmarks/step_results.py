@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from raft_fast.files import write_whole
+from raft_fast.store.files import write_whole
 
 Entry = dict[str, Any]
 

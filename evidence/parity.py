@@ -5,7 +5,7 @@ from pathlib import Path
 
 from evidence.running import train_unless_finished
 from evidence.summaries import Record, read_lines
-from raft_fast.files import write_json_lines
+from raft_fast.store.files import write_json_lines
 from reference import tiny, trainer
 
 TERMS = "loss", "sft_loss", "reasoning_loss"

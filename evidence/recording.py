@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from benchmarks.measuring import machine
 from evidence.summaries import Record
 from raft_fast import UserError
-from raft_fast.files import write_whole
+from raft_fast.store.files import write_whole
 
 
 class Experiment(Protocol):

@@ -10,7 +10,7 @@ import numpy as np
 
 from evidence.running import train_unless_finished
 from evidence.summaries import Record, over_seeds, read_lines
-from raft_fast.files import write_json_lines
+from raft_fast.store.files import write_json_lines
 from reference import tiny
 
 METHODS: dict[str, Record] = {

@@ -11,7 +11,7 @@ from pathlib import Path
 import raft_fast
 from evidence.running import command
 from evidence.summaries import Record, read_lines
-from raft_fast.files import write_json_lines
+from raft_fast.store.files import write_json_lines
 
 
 @dataclass(frozen=True)

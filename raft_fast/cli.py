@@ -13,8 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from raft_fast import settings
-from raft_fast.commands import flags
+from raft_fast.commands import flags, settings
 from raft_fast.config import TrainConfig
 from raft_fast.engine import launcher
 from raft_fast.errors import Stopped, UserError

@@ -9,11 +9,11 @@ import pytest
 from raft_fast import cli
 from raft_fast.cli import COMMANDS, run_command
 from raft_fast.commands import demo
+from raft_fast.commands.settings import resolve
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
-from raft_fast.recipes import portable_settings, read_recipe, write_recipe
-from raft_fast.settings import resolve
-from raft_fast.training.run_folder import RunFolder
+from raft_fast.store.recipes import portable_settings, read_recipe, write_recipe
+from raft_fast.store.run_folder import RunFolder
 from tests.launching import RAFT_FAST, ROOT
 from tests.release import surface
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from raft_fast import cli
-from raft_fast.recipes import write_recipe
-from raft_fast.settings import check_settings
+from raft_fast.config import check_settings
+from raft_fast.store.recipes import write_recipe
 from tests.launching import ROOT
 
 VL, TEXT = "Qwen/Qwen2.5-VL-7B-Instruct", "Qwen/Qwen2.5-7B-Instruct"

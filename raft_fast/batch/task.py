@@ -8,7 +8,6 @@ from pydantic import ValidationError
 from raft_fast.batch.example import Example
 from raft_fast.config import ModelConfig, Settings
 from raft_fast.errors import UserError
-from raft_fast.files import write_whole
 
 TASK_NAME = "task.json"
 _FROM_SETTINGS = {"instruction", "instruction_position", "max_image_tokens"}
@@ -62,7 +61,7 @@ class Task(Settings):
         return f"{text}\n{self.instruction}"
 
     def save(self, folder: Path) -> None:
-        write_whole(folder / TASK_NAME, self.model_dump_json(indent=2).encode())
+        (folder / TASK_NAME).write_bytes(self.model_dump_json(indent=2).encode())
 
     @classmethod
     def load(cls, folder: Path) -> "Task | None":

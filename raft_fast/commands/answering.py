@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from raft_fast import recipes
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
 from raft_fast.commands.inputs import Inputs
@@ -14,6 +13,7 @@ from raft_fast.errors import UserError
 from raft_fast.evaluation.journal import Journal
 from raft_fast.evaluation.replies import RowReply
 from raft_fast.evaluation.settings import EvalConfig, check_source
+from raft_fast.store import recipes
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks

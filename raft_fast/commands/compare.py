@@ -22,16 +22,16 @@ from raft_fast.commands.comparison.settings import (
 )
 from raft_fast.commands.eval import evaluate
 from raft_fast.commands.inputs import Inputs, ModelFit, check_packages, inputs_of
+from raft_fast.commands.settings import with_actual_precision
 from raft_fast.commands.train import train
-from raft_fast.config import Precision, TrainConfig
+from raft_fast.config import Precision, TrainConfig, check_settings
 from raft_fast.data.trained import task_in
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.settings import EvalConfig
-from raft_fast.files import exclusive_lock
 from raft_fast.judge import Matcher, load_matcher
-from raft_fast.recipes import check_adapter
 from raft_fast.serving.card import add_evaluations_to_card
-from raft_fast.settings import check_settings, with_actual_precision
+from raft_fast.store.files import exclusive_lock
+from raft_fast.store.recipes import check_adapter
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks

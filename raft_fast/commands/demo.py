@@ -10,7 +10,7 @@ import random
 from pathlib import Path
 
 from raft_fast.config import TrainConfig
-from raft_fast.outputs import Outputs
+from raft_fast.store.outputs import Outputs
 
 RECIPE = TrainConfig(
     model="HuggingFaceTB/SmolVLM-256M-Instruct",

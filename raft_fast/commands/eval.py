@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raft_fast import fingerprints, recipes
 from raft_fast.batch.example import Example
 from raft_fast.commands.answering import ask_local, ask_server, checked_task
 from raft_fast.commands.inputs import Inputs, ModelFit
@@ -20,10 +19,11 @@ from raft_fast.evaluation.replies import generation_seconds, judged_predictions
 from raft_fast.evaluation.settings import EvalConfig, fingerprint_of, stored_settings
 from raft_fast.evaluation.stored import METRICS_NAME
 from raft_fast.evaluation.trained_on import read_trained_on
-from raft_fast.files import check_writable
 from raft_fast.judge import Matcher, load_matcher
-from raft_fast.outputs import Outputs
 from raft_fast.reporting.classes import describe_by_class
+from raft_fast.store import fingerprints, recipes
+from raft_fast.store.files import check_writable
+from raft_fast.store.outputs import Outputs
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from raft_fast.batch.task import Task
 from raft_fast.commands.inputs import ModelFit
-from raft_fast.config import ModelConfig, Settings
+from raft_fast.config import RECIPE_NAME, ModelConfig, Settings
 from raft_fast.data.trained import task_in
 from raft_fast.errors import UserError
 from raft_fast.evaluation.stored import evaluations_of, read_evaluation
 from raft_fast.evaluation.trained_on import TRAINED_ON_NAME
-from raft_fast.files import check_writable
-from raft_fast.outputs import MANIFEST_NAME, Outputs
-from raft_fast.recipes import RECIPE_NAME, check_adapter, settings_as_trained
 from raft_fast.serving.card import CARD_NAME, card_text
 from raft_fast.serving.servers import serving_commands
+from raft_fast.store.files import check_writable
+from raft_fast.store.outputs import MANIFEST_NAME, Outputs
+from raft_fast.store.recipes import check_adapter, settings_as_trained
 
 if TYPE_CHECKING:
     from raft_fast.batch.tokenize import SequenceEncoder

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task, TemplateOptions
-from raft_fast.config import ModelConfig, TrainConfig
+from raft_fast.config import ModelConfig, TrainConfig, check_settings, refuse_with_quantized
 from raft_fast.data.formats import read_text
 from raft_fast.data.overlap import describe_overlap
 from raft_fast.data.reading import (
@@ -28,9 +28,8 @@ from raft_fast.data.trained import template_of_run, trained_task
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.recipes import check_adapter
-from raft_fast.settings import check_settings, refuse_with_quantized
-from raft_fast.training.run_folder import RunFolder
+from raft_fast.store.recipes import check_adapter
+from raft_fast.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from raft_fast.batch.tokenize import SequenceEncoder

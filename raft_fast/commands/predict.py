@@ -19,9 +19,9 @@ from raft_fast.errors import UserError
 from raft_fast.evaluation.journal import Journal, journal_path
 from raft_fast.evaluation.replies import Prediction, unlabelled_predictions
 from raft_fast.evaluation.settings import EvalConfig, fingerprint_of
-from raft_fast.files import check_writable
 from raft_fast.judge import load_matcher
-from raft_fast.outputs import Outputs
+from raft_fast.store.files import check_writable
+from raft_fast.store.outputs import Outputs
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks

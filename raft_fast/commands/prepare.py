@@ -18,8 +18,8 @@ from raft_fast.data.reading import ReadResult, checked_rows, read_examples, repo
 from raft_fast.data.rows import DataFile, RowReader, parse_files
 from raft_fast.data.splitting import WHY_SIZES_DIFFER, Splits, apart_from, draw, split_rows
 from raft_fast.errors import UserError
-from raft_fast.files import check_writable, json_lines
-from raft_fast.outputs import Outputs
+from raft_fast.store.files import check_writable, json_lines
+from raft_fast.store.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 

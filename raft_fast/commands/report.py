@@ -10,13 +10,13 @@ from tyro.conf import Positional
 from raft_fast.config import Settings
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import read_trained_on
-from raft_fast.files import check_writable
-from raft_fast.outputs import Outputs
 from raft_fast.reporting.caveats import caveats
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.results import Result, find_results
 from raft_fast.reporting.writing import write_report
-from raft_fast.training.run_folder import RunFolder
+from raft_fast.store.files import check_writable
+from raft_fast.store.outputs import Outputs
+from raft_fast.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

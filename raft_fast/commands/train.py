@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from raft_fast.commands import demo
 from raft_fast.commands.inputs import Inputs, read_inputs
+from raft_fast.commands.settings import resolve, with_actual_precision
 from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.metrics import describe, summarise
-from raft_fast.recipes import answers_with_reasoning
-from raft_fast.settings import resolve, with_actual_precision
+from raft_fast.store.recipes import answers_with_reasoning
+from raft_fast.store.run_folder import RunFolder
 from raft_fast.training.result import SMALL_SHARE, TrainResult, best_step, median_share
-from raft_fast.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from raft_fast.engine.engine import Engine

@@ -9,7 +9,7 @@ from typing import Any
 from raft_fast.batch.example import Example
 from raft_fast.data.images import copy_out_of_cache
 from raft_fast.data.task import shared_question
-from raft_fast.files import write_json_lines
+from raft_fast.store.files import write_json_lines
 
 CANONICAL = (
     "id",

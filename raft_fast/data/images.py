@@ -14,7 +14,7 @@ from PIL import Image
 
 from raft_fast.batch.images import MAX_IMAGE_BYTES, image_suffixes, open_image
 from raft_fast.errors import CannotGoOn, UserError
-from raft_fast.files import cache_root, write_whole
+from raft_fast.store.files import cache_root, write_whole
 
 _IMAGE_FOLDER = re.compile("image|img|figure|photo|pic", re.IGNORECASE)
 _TIMEOUT_SECONDS = 30

@@ -17,7 +17,7 @@ from raft_fast.data.in_memory import rows_folder
 from raft_fast.data.records import Label, Record
 from raft_fast.data.tables import sheet_records, table_records
 from raft_fast.errors import UserError
-from raft_fast.files import is_hub_name
+from raft_fast.store.files import is_hub_name
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from raft_fast.batch.task import TASK_NAME, Task, TemplateOptions
-from raft_fast.config import ModelConfig, TrainConfig
+from raft_fast.config import RECIPE_NAME, ModelConfig, TrainConfig
 from raft_fast.data.reading import Part, describe_paths, open_part
 from raft_fast.data.rows import prompts_before_tasks
 from raft_fast.data.sources import SPLIT_NAMES
 from raft_fast.data.task import task_of
 from raft_fast.errors import UserError
-from raft_fast.recipes import RECIPE_NAME, training_recipe
+from raft_fast.store.recipes import training_recipe
 
 logger = logging.getLogger(__name__)
 

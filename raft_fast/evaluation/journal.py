@@ -8,15 +8,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import get_args
 
-from raft_fast import fingerprints
 from raft_fast.batch.example import Example
+from raft_fast.commands.settings import with_actual_precision
 from raft_fast.config import Precision
 from raft_fast.evaluation.replies import RowReply
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.evaluation.trained_on import digest
-from raft_fast.files import json_lines
-from raft_fast.outputs import Outputs
-from raft_fast.settings import with_actual_precision
+from raft_fast.store import fingerprints
+from raft_fast.store.files import json_lines
+from raft_fast.store.outputs import Outputs
 
 logger = logging.getLogger(__name__)
 

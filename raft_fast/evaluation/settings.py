@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from raft_fast import fingerprints
 from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, DataPaths, Execution, GenerationConfig, InferenceConfig
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import digest
-from raft_fast.files import cached_checksum
-from raft_fast.recipes import portable_settings
+from raft_fast.store import fingerprints
+from raft_fast.store.files import cached_checksum
+from raft_fast.store.recipes import portable_settings
 from raft_fast.teacher.connection import public_address
 from raft_fast.teacher.prompts import ConnectionSettings
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from raft_fast import fingerprints
 from raft_fast.errors import UserError
-from raft_fast.files import cached_checksum
+from raft_fast.store import fingerprints
+from raft_fast.store.files import cached_checksum
 
 METRICS_NAME = "metrics.json"
 

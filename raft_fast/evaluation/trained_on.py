@@ -13,7 +13,7 @@ from raft_fast.batch.example import Example
 from raft_fast.data.classes import class_labels, label_of
 from raft_fast.data.overlap import folded, prompt_key
 from raft_fast.errors import UserError
-from raft_fast.files import write_whole
+from raft_fast.store.files import write_whole
 
 TRAINED_ON_NAME = "trained_on.json"
 

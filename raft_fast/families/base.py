@@ -19,9 +19,9 @@ from transformers import (
 )
 
 from raft_fast.batch.images import ImageFile, load_image
+from raft_fast.config import RECIPE_NAME
 from raft_fast.errors import UserError
 from raft_fast.patches import Patches
-from raft_fast.recipes import RECIPE_NAME
 
 
 class ModelInputs(NamedTuple):

@@ -12,8 +12,14 @@ from raft_fast.config import FolderConfig, TrainConfig, TrainingExecution
 from raft_fast.data.formats import read_text
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.outputs import Outputs
-from raft_fast.recipes import FORMAT_VERSION, answers_with_reasoning, portable_settings, read_recipe, training_recipe
+from raft_fast.store.outputs import Outputs
+from raft_fast.store.recipes import (
+    FORMAT_VERSION,
+    answers_with_reasoning,
+    portable_settings,
+    read_recipe,
+    training_recipe,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from raft_fast.outputs import Outputs
 from raft_fast.reporting.results import Result
 from raft_fast.reporting.tables import csv_table, markdown_tables
+from raft_fast.store.outputs import Outputs
 
 _HEADING = (
     "# Results\n\n"

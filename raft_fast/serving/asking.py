@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from raft_fast import recipes
 from raft_fast.batch.chat import template_kwargs
 from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
@@ -16,6 +15,7 @@ from raft_fast.errors import loading
 from raft_fast.evaluation.replies import REASONING_TOKENS, OnReplies, RowReply, answer_limit
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.serving.saved import SavedModel
+from raft_fast.store import recipes
 from raft_fast.teacher.prompts import Completion, Reply
 from raft_fast.teacher.served import ServedModel, ask_served, own_size
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import yaml
 
-from raft_fast import recipes
 from raft_fast.batch.chat import template_kwargs
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import TASK_NAME, Task
@@ -19,10 +18,11 @@ from raft_fast.config import ObjectiveConfig, OptimizerConfig, TrainConfig, Tuni
 from raft_fast.evaluation.metrics import describe
 from raft_fast.evaluation.stored import evaluations_of
 from raft_fast.evaluation.trained_on import TrainedOn, read_trained_on
-from raft_fast.files import write_whole
-from raft_fast.outputs import Outputs
 from raft_fast.serving.saved import SavedModel
 from raft_fast.serving.servers import BASE_URL, Server, adapter_servers, export_command, whole_model_servers
+from raft_fast.store import recipes
+from raft_fast.store.files import write_whole
+from raft_fast.store.outputs import Outputs
 
 CARD_NAME = "README.md"
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from raft_fast.errors import UserError
-from raft_fast.files import exclusive_lock, writing
+from raft_fast.store.files import exclusive_lock, writing
 from raft_fast.teacher.prompts import Completion, Reply, Request
 
 FORMAT_VERSION = 1

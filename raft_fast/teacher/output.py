@@ -9,8 +9,8 @@ from typing import Any
 from raft_fast.batch.example import Example
 from raft_fast.data.canonical import write_examples
 from raft_fast.errors import UserError
-from raft_fast.files import check_writable, checksum, writing
-from raft_fast.outputs import Outputs
+from raft_fast.store.files import check_writable, checksum, writing
+from raft_fast.store.outputs import Outputs
 
 _OUTPUTS = Outputs("sample")
 _OTHER_FORMATS = {

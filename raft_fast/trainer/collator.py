@@ -8,19 +8,18 @@ import torch
 from peft import PeftModel
 from transformers import ProcessorMixin
 
-from raft_fast import recipes
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import draw_traces, replies_of
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.batch.tree import load_pixels, pack
-from raft_fast.config import DataConfig, Sharing, TrainConfig
+from raft_fast.config import DataConfig, Sharing, TrainConfig, check_settings
 from raft_fast.data.reading import TRAINING
 from raft_fast.errors import UserError
 from raft_fast.families import family_of
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.settings import check_settings
+from raft_fast.store import recipes
 from raft_fast.trainer.reading import Source, read_sources
 
 SETTINGS = {

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from raft_fast import recipes
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tokenize import SequenceEncoder
@@ -19,6 +18,7 @@ from raft_fast.data.in_memory import as_file, is_path
 from raft_fast.data.reading import VALIDATION, Part, read_data_set, report_bad_rows
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
+from raft_fast.store import recipes
 
 logger = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from transformers import TrainingArguments
 
-from raft_fast import recipes
 from raft_fast.batch.example import Example
 from raft_fast.batch.tokenize import SequenceEncoder
-from raft_fast.config import TrainConfig
+from raft_fast.config import RECIPE_NAME, TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import record_training
 from raft_fast.model.load import vision_modules
-from raft_fast.outputs import Outputs
 from raft_fast.serving.card import CARD_NAME, card_text
+from raft_fast.store import recipes
+from raft_fast.store.outputs import Outputs
 from raft_fast.trainer.collator import stock_model
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def save_description(
     with tempfile.TemporaryDirectory() as name:
         # By way of the manifest, since the folder is the user's and may hold files of these names.
         staging = Path(name)
-        recipes.write_recipe(recipe, staging / recipes.RECIPE_NAME)
+        recipes.write_recipe(recipe, staging / RECIPE_NAME)
         encoder.task.save(staging)
         if rows:
             record_training(staging, rows)

@@ -11,7 +11,6 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-from raft_fast import recipes
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.batch.tokenize import SequenceEncoder
@@ -25,6 +24,7 @@ from raft_fast.errors import UserError
 from raft_fast.objectives import Scores, batch_loss
 from raft_fast.patches import Patches
 from raft_fast.serving.card import CARD_NAME
+from raft_fast.store import recipes
 from raft_fast.trainer import refusals, saving
 from raft_fast.trainer.collator import SETTINGS, RAFTCollator
 from raft_fast.trainer.loading import data_loader

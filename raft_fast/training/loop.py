@@ -10,7 +10,6 @@ from functools import partial
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from raft_fast import files
 from raft_fast.batch.example import Example
 from raft_fast.batch.loader import Loader, StepInputs
 from raft_fast.batch.sampling import repeated_images
@@ -23,16 +22,17 @@ from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.resident import ResidentModel
 from raft_fast.engine.start import start
 from raft_fast.errors import Stopped, UserError
-from raft_fast.fingerprints import Fingerprint
 from raft_fast.model.generate import is_out_of_memory
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.recipes import portable_settings
-from raft_fast.training.checkpoint import Checkpointer, Checkpoints, where_to_resume
+from raft_fast.store import files
+from raft_fast.store.checkpoints import Checkpointer, Checkpoints, where_to_resume
+from raft_fast.store.fingerprints import Fingerprint
+from raft_fast.store.recipes import portable_settings
+from raft_fast.store.run_folder import RunFolder, run_identity
+from raft_fast.store.weights import WeightSaver, WriteCard
 from raft_fast.training.monitoring import Evaluate, Validation, dashboards, profiling
 from raft_fast.training.reference import Reference
 from raft_fast.training.result import TrainResult
-from raft_fast.training.run_folder import RunFolder, run_identity
-from raft_fast.training.saving import WeightSaver, WriteCard
 from raft_fast.training.step import Metrics, learning_rate, take_step
 
 logger = logging.getLogger(__name__)

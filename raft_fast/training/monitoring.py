@@ -13,9 +13,9 @@ import torch
 from raft_fast.config import ValidationConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError
+from raft_fast.store.run_folder import OUTPUTS, RunFolder
+from raft_fast.store.weights import WeightSaver
 from raft_fast.training.result import best_step
-from raft_fast.training.run_folder import OUTPUTS, RunFolder
-from raft_fast.training.saving import WeightSaver
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from raft_fast.cli import run_command
 from raft_fast.config import TrainConfig
-from raft_fast.recipes import write_recipe
+from raft_fast.store.recipes import write_recipe
 from reference import tiny
 from reference.trainer import PlainRaft, stock_model
 from tests.launching import flags

@@ -10,7 +10,7 @@ from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError
-from raft_fast.recipes import write_recipe
+from raft_fast.store.recipes import write_recipe
 from reference import tiny
 from tests.launching import flags, read_lines
 

@@ -18,7 +18,7 @@ from raft_fast.config import DataConfig, TrainConfig
 from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import TEST, VALIDATION, read_examples, read_rows
 from raft_fast.errors import UserError
-from raft_fast.recipes import portable_settings
+from raft_fast.store.recipes import portable_settings
 from tests.data.published import LAYOUTS, write
 
 TABLE = 'question,answer,choices\n"Café; ""où""\nest?",NA,"[""NA"", ""EU""]"\nAgent?,007,\nNone?,None,\nZero?,0,\n'

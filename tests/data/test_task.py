@@ -19,8 +19,8 @@ from raft_fast.data.task import task_of
 from raft_fast.data.trained import task_in, trained_task
 from raft_fast.data.without_answers import read_without_answers
 from raft_fast.errors import UserError
-from raft_fast.recipes import as_yaml
-from raft_fast.training.run_folder import OUTPUTS, RunFolder, run_identity
+from raft_fast.store.recipes import as_yaml
+from raft_fast.store.run_folder import OUTPUTS, RunFolder, run_identity
 from tests.data.published import write
 
 LABELS = ["positive", "negative", "neutral", "Pos", "neg", "sport", "0"]

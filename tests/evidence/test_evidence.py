@@ -16,7 +16,7 @@ from evidence.rounding import Rounding
 from evidence.summaries import over_seeds, read_lines
 from evidence.traces import Published
 from raft_fast.errors import UserError
-from raft_fast.files import write_json_lines
+from raft_fast.store.files import write_json_lines
 from raft_fast.teacher.prompts import Completion, Reply
 from reference import tiny
 

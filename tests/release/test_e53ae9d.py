@@ -6,8 +6,8 @@ import pytest
 import torch
 import yaml
 
-from raft_fast import fingerprints
 from raft_fast.evaluation import settings
+from raft_fast.store import fingerprints
 from tests.launching import read_lines
 from tests.release.commands_of_e53ae9d import COMPARE, EVAL, PREDICT, PREPARE, REPORT, SAMPLE, SERVED, TRAIN
 from tests.release.stored import HERE, WRITTEN_IN, contents, copy_of, read

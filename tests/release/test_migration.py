@@ -3,7 +3,7 @@
 import pytest
 
 from raft_fast.errors import UserError
-from raft_fast.outputs import MANIFEST_NAME, Outputs
+from raft_fast.store.outputs import MANIFEST_NAME, Outputs
 from tests.release.stored import contents, copy_of
 
 COMMANDS = "train", "eval", "predict", "sample", "prepare", "report", "compare", "export"

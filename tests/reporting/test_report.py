@@ -8,12 +8,12 @@ from raft_fast.cli import run_command
 from raft_fast.config import TrainConfig
 from raft_fast.evaluation.metrics import summarise
 from raft_fast.evaluation.settings import EvalConfig
-from raft_fast.recipes import portable_settings
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.plots import make_plots, png
 from raft_fast.reporting.results import find_results
 from raft_fast.reporting.tables import markdown_tables
-from raft_fast.training.run_folder import RunFolder
+from raft_fast.store.recipes import portable_settings
+from raft_fast.store.run_folder import RunFolder
 
 
 def metrics(n_right):

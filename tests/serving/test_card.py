@@ -7,12 +7,12 @@ import transformers as hf
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from raft_fast import recipes
 from raft_fast.batch.task import Task
 from raft_fast.families import load_family
 from raft_fast.serving.card import add_evaluations_to_card, card_text
 from raft_fast.serving.saved import SavedModel
 from raft_fast.serving.servers import BASE_URL, adapter_servers, whole_model_servers
+from raft_fast.store import recipes
 from tests.serving.conftest import QUESTION
 
 PROMPT = f"{QUESTION}\nA. red\nB. tan"

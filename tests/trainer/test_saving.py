@@ -10,7 +10,7 @@ from PIL import Image
 from raft_fast import UserError, evaluate
 from raft_fast.batch.task import Task
 from raft_fast.cli import run_command
-from raft_fast.recipes import read_recipe
+from raft_fast.store.recipes import read_recipe
 from reference import tiny
 from tests.launching import read_lines
 from tests.trainer.test_transformers_trainer import ONE_SGD_STEP, trainer_of

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from examples import with_images
 from raft_fast import RAFTCollator, RAFTTrainer, UserError, train
 from raft_fast.model.frozen import dequantized
-from raft_fast.recipes import read_recipe
+from raft_fast.store.recipes import read_recipe
 from reference import tiny
 from reference.loss import relative_error
 from reference.trainer import PlainRaft, stock_model

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from raft_fast.training import checkpoint
+from raft_fast.store import checkpoints
 
 NOT_PERMITTED = 77
 
@@ -124,7 +124,7 @@ def small_disk(folder):
 
 @contextmanager
 def minutes_passing_at_once():
-    checkpoint.SECONDS_BETWEEN_CHECKPOINTS = 0.0
+    checkpoints.SECONDS_BETWEEN_CHECKPOINTS = 0.0
     yield
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from safetensors.torch import load_file
 
-from raft_fast.training.run_folder import OUTPUTS
+from raft_fast.store.run_folder import OUTPUTS
 from reference import tiny
 from tests.launching import read_lines
 from tests.training import faults

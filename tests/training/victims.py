@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import psutil
 
 from raft_fast.cli import run_command
-from raft_fast.files import checksum
+from raft_fast.store.files import checksum
 from reference import tiny
 from tests.launching import flags, free_port, read_lines
 

@@ -8,21 +8,22 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from raft_fast import fingerprints, judge
+from raft_fast import judge
 from raft_fast.batch.task import TemplateOptions
 from raft_fast.commands.comparison.jobs import Job
 from raft_fast.commands.comparison.rows import Rows, StoredSplit
 from raft_fast.commands.comparison.settings import CompareConfig, trained_weights
+from raft_fast.commands.settings import with_actual_precision
 from raft_fast.config import TrainConfig
 from raft_fast.data.canonical import write_examples
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import digest
-from raft_fast.files import cached_checksum, check_writable
-from raft_fast.outputs import Outputs
-from raft_fast.recipes import FORMAT_VERSION
 from raft_fast.reporting.results import read_lines
-from raft_fast.settings import with_actual_precision
-from raft_fast.training.run_folder import run_identity
+from raft_fast.store import fingerprints
+from raft_fast.store.files import cached_checksum, check_writable
+from raft_fast.store.outputs import Outputs
+from raft_fast.store.recipes import FORMAT_VERSION
+from raft_fast.store.run_folder import run_identity
 
 logger = logging.getLogger(__name__)
 

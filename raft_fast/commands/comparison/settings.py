@@ -6,13 +6,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from raft_fast.config import DataConfig, DataPaths, ObjectiveName, TrainConfig
+from raft_fast.config import DataConfig, DataPaths, ObjectiveName, TrainConfig, unused_settings
 from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.recipes import answers_with_reasoning
-from raft_fast.settings import unused_settings
-from raft_fast.training.run_folder import RunFolder
+from raft_fast.store.recipes import answers_with_reasoning
+from raft_fast.store.run_folder import RunFolder
 
 _BETAS = 0.001, 0.1, 1.0
 _HELD_OUT_SHARE = 0.2

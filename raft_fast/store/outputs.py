@@ -16,9 +16,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
-from raft_fast import files
 from raft_fast.errors import UserError
-from raft_fast.migration import written_before_manifests
+from raft_fast.store import files
+from raft_fast.store.migration import written_before_manifests
 
 MANIFEST_NAME = ".raft-fast-manifest"  # hidden and without a suffix, so that no loader or server picks it up
 _LONGEST_FIRST_LINE = 2**20  # bytes that are compared

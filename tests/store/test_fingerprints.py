@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from raft_fast import files
 from raft_fast.config import TrainConfig
-from raft_fast.fingerprints import changes, fingerprint, of_model
+from raft_fast.store import files
+from raft_fast.store.fingerprints import changes, fingerprint, of_model
 from tests.launching import ROOT
 
 STORED = ROOT / "tests/release/v0.1.0"

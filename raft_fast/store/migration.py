@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from raft_fast.files import checksum
+from raft_fast.store.files import checksum
 
 _RUN_FILES = {
     "predictions": "step-*.jsonl",

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raft_fast.errors import UserError
-from raft_fast.outputs import MANIFEST_NAME, Outputs
+from raft_fast.store.outputs import MANIFEST_NAME, Outputs
 
 OURS = Outputs("predict")
 

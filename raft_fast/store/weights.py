@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raft_fast import files
 from raft_fast.batch.tokenize import SequenceEncoder
-from raft_fast.config import TrainConfig
+from raft_fast.config import RECIPE_NAME, TrainConfig
 from raft_fast.engine.engine import Engine, Tensors
 from raft_fast.model.generate import plain_generation_config
-from raft_fast.recipes import RECIPE_NAME, write_recipe
-from raft_fast.training.run_folder import OUTPUTS
+from raft_fast.store import files
+from raft_fast.store.recipes import write_recipe
+from raft_fast.store.run_folder import OUTPUTS
 
 # Takes a folder of saved weights, and their validation metrics if they have any.
 WriteCard = Callable[[Path, dict[str, Any] | None], None]

@@ -9,15 +9,14 @@ import yaml
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
-from raft_fast.config import ModelConfig, ObjectiveConfig, Settings, TrainConfig
+from raft_fast.config import RECIPE_NAME, ModelConfig, ObjectiveConfig, Settings, TrainConfig
 from raft_fast.errors import UserError, closest
-from raft_fast.files import is_hub_name, write_whole
 from raft_fast.objectives import OBJECTIVES
+from raft_fast.store.files import is_hub_name, write_whole
 
 Config = TypeVar("Config", bound=Settings)
 
 FORMAT_VERSION = 1  # of a recipe, and of the run and evaluation folders
-RECIPE_NAME = "recipe.yaml"  # in the folder of an adapter or a tuned model
 
 
 class _RecipeLoader(yaml.SafeLoader):

@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from raft_fast import recipes
 from raft_fast.batch.task import Task
 from raft_fast.config import InferenceConfig, ModelConfig, TrainConfig
 from raft_fast.errors import UserError
-from raft_fast.fingerprints import actual_precision
-from raft_fast.objectives import OBJECTIVES
-from raft_fast.recipes import Config
-from raft_fast.training.run_folder import RunFolder
+from raft_fast.store import recipes
+from raft_fast.store.fingerprints import actual_precision
+from raft_fast.store.recipes import Config
+from raft_fast.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -130,55 +129,3 @@ def _is_same_command(config: TrainConfig, stored: Values) -> bool:
     if config.precision == "auto":
         unknown_yet.add("precision")
     return all(now[name] == stored[name] for name in now.keys() & stored.keys() - unknown_yet)
-
-
-def unused_settings(objective_name: str) -> list[str]:
-    """Returns the names of the settings that have no effect with that objective."""
-    objective = OBJECTIVES[objective_name]
-    unused = []
-    if objective_name != "raft":
-        unused += ["without", "reward"]
-    if objective_name != "simpo":
-        unused.append("simpo_gamma")
-    if objective.imitates is None or objective.averages_tokens:
-        unused.append("sft_average")
-    if objective.prefers is None:
-        unused.append("negatives")
-    if objective.prefers is None and objective.imitates != "positive":
-        unused.append("swap_pairs")
-    return unused
-
-
-def _refuse_if_set(config: TrainConfig, name: str, mode: str) -> None:
-    if getattr(config, name) != TrainConfig.model_fields[name].default:
-        raise UserError(f"--{name.replace('_', '-')} does not apply to {mode}")
-
-
-def refuse_with_quantized(config: TrainConfig, weights: str) -> None:
-    """Refuses the settings that cannot work with quantised weights. `weights` names them in the message."""
-    if config.full_fine_tuning:
-        raise UserError(f"--full-fine-tuning does not work with {weights}: only an adapter can train on them")
-    if config.shard_weights == "always":
-        raise UserError(f"--shard-weights always does not work with {weights}: DeepSpeed cannot shard them")
-    if config.offload == "all":
-        raise UserError(f"--offload all does not work with {weights}: DeepSpeed cannot offload them")
-    if config.compile:
-        raise UserError(f"--compile does not work with {weights}: use --layer-kernels")
-
-
-def check_settings(config: TrainConfig) -> None:
-    """Refuses a setting that would have no effect, or that conflicts with another."""
-    for name in unused_settings(config.objective):
-        _refuse_if_set(config, name, f"--objective {config.objective}")
-    if config.full_fine_tuning:
-        for name in ("adapter", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets"):
-            _refuse_if_set(config, name, "--full-fine-tuning")
-    if config.quantize != "none":
-        bits = 8 if config.quantize == "fp8" else 4
-        refuse_with_quantized(config, f"the {bits}-bit weights of --quantize {config.quantize}")
-    if config.gpus and not config.dry_run:
-        raise UserError("--gpus is for --dry-run; to train on several, give the `deepspeed` launcher --num_gpus")
-    if config.eval_every and not config.eval_data:
-        raise UserError("--eval-every needs --eval-data")
-    if config.eval_every and config.best_by == "accuracy" and not config.generate:
-        raise UserError("there is no accuracy with --no-generate; choose another --best-by")

@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from raft_fast.errors import UserError
-from raft_fast.files import exclusive_lock
+from raft_fast.store.files import exclusive_lock
 from tests.launching import ROOT
 
 HOLD_AND_FORK = """
 import os, pathlib, sys
-from raft_fast.files import exclusive_lock
+from raft_fast.store.files import exclusive_lock
 with exclusive_lock(pathlib.Path(sys.argv[1]), "in use"):
     if os.fork() == 0:
         print(os.getpid(), flush=True)

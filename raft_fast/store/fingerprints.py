@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from raft_fast.batch.images import ImageFile
 from raft_fast.config import ModelConfig, TrainConfig
 from raft_fast.errors import loading
-from raft_fast.files import cached_checksum, checksum
-from raft_fast.recipes import portable_settings
+from raft_fast.store.files import cached_checksum, checksum
+from raft_fast.store.recipes import portable_settings
 
 if TYPE_CHECKING:
     from raft_fast.batch.example import Example

@@ -14,14 +14,14 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
-from raft_fast import files
 from raft_fast.batch.example import Example
 from raft_fast.config import FolderConfig, TrainConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError
-from raft_fast.fingerprints import Fingerprint
-from raft_fast.training.run_folder import FORMAT_VERSION, OUTPUTS, RunFolder, check_version
-from raft_fast.training.saving import WeightSaver
+from raft_fast.store import files
+from raft_fast.store.fingerprints import Fingerprint
+from raft_fast.store.run_folder import FORMAT_VERSION, OUTPUTS, RunFolder, check_version
+from raft_fast.store.weights import WeightSaver
 
 logger = logging.getLogger(__name__)
 

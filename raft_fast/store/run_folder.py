@@ -8,13 +8,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from raft_fast import files, fingerprints, recipes
 from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, FolderConfig, TrainConfig, TrainingExecution
 from raft_fast.errors import UserError
-from raft_fast.fingerprints import Fingerprint
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.outputs import MANIFEST_NAME, Outputs
+from raft_fast.store import files, fingerprints, recipes
+from raft_fast.store.fingerprints import Fingerprint
+from raft_fast.store.outputs import MANIFEST_NAME, Outputs
 
 logger = logging.getLogger(__name__)
 

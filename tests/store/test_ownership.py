@@ -7,9 +7,9 @@ import pytest
 
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
-from raft_fast.recipes import read_recipe
+from raft_fast.store.recipes import read_recipe
+from raft_fast.store.run_folder import RunFolder
 from raft_fast.training import loop
-from raft_fast.training.run_folder import RunFolder
 from reference import tiny
 from tests.launching import ROOT
 
