@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raft_fast.errors import UserError
 from raft_fast.model.frozen import FP8Linear, fp8_weights
+from raft_kernels.frozen import FP8Weight
 
 _N_ROWS = 48
+_MOST_PRODUCT_ERROR = 0.02  # of a row: several times the rounding of its sum to bf16
+_NEAR_A_TIE = 2**-8  # relative to the value. Ada rounds through float16, and may then take the other neighbour
 
 
 def _rounded(x: Tensor) -> Tensor:
@@ -48,24 +52,35 @@ def emulated(model: nn.Module) -> Any:
     return copy.deepcopy(model, replacements)
 
 
-def _worst_row_error(actual: Tensor, expected: Tensor) -> Tensor:
+def _own_rows(weight: FP8Weight, x: Tensor) -> Tensor:
+    """Returns the float32 values to which the weight's own quantiser rounds `x`. Raises unless they are the nearest."""
+    rows = weight.quantize_rows(x)
+    values = rows.values.float() * rows.scales
+    allowed = (_rounded(x) - x).abs() + _NEAR_A_TIE * x.abs()
+    if ((values - x).abs() > allowed).any():
+        raise UserError("it does not round each row to the nearest FP8 values")
+    return values
+
+
+def _check_product(actual: Tensor, expected: Tensor) -> None:
     errors = (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
-    return errors.nan_to_num(torch.inf).max()
+    error = errors.nan_to_num(torch.inf).max()
+    if error > _MOST_PRODUCT_ERROR:
+        raise UserError(f"its FP8 products differ from a plain emulation by {error:.1e}")
 
 
 @torch.no_grad()
-def worst_product_error(model: nn.Module, dtype: torch.dtype) -> float:
-    """Runs each FP8 weight both ways on random rows, and returns the largest relative error of a row.
+def check_fp8_products(model: nn.Module, dtype: torch.dtype) -> None:
+    """Runs each FP8 weight both ways on random rows, and raises a UserError if a row is wrong.
 
-    The rows span six powers of ten, as the gradients of answers and traces do.
+    The rows span six powers of ten, as the gradients of answers and traces do. A weight's gradient would hide the
+    small ones.
     """
-    errors = [0.0]
     for weight in fp8_weights(model):
         matrix = weight.values.float() * weight.scale
         sizes = torch.logspace(3, -3, _N_ROWS, device=matrix.device)[:, None]
         x = (sizes * torch.randn(_N_ROWS, matrix.shape[1], device=matrix.device)).to(dtype)
         grad = (sizes * torch.randn(_N_ROWS, matrix.shape[0], device=matrix.device)).to(dtype)
         bias = 0 if weight.bias is None else weight.bias
-        errors.append(float(_worst_row_error(weight.forward(x), _rounded(x) @ matrix.T + bias)))
-        errors.append(float(_worst_row_error(weight.backward(grad), _rounded(grad) @ matrix)))
-    return max(errors)
+        _check_product(weight.forward(x), _own_rows(weight, x) @ matrix.T + bias)
+        _check_product(weight.backward(grad), _own_rows(weight, grad) @ matrix)

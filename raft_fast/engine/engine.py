@@ -41,7 +41,6 @@ def free_bytes_beside(model: Any) -> float:
     """Returns the memory that generation may use, on the fullest of the devices that hold a loaded model."""
     if model.device.type != "cuda":  # half of the rest, since a CPU that runs out of memory ends the process
         return (host_bytes() - model.get_memory_footprint()) / 2
-    torch.cuda.empty_cache()
     devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
     return min(map(device_bytes, devices))
 

@@ -110,9 +110,16 @@ def launched_ranks() -> int:
 
 
 def own_device() -> torch.device:
-    if torch.cuda.is_available() and os.environ.get("DS_ACCELERATOR") != "cpu":
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cpu")
+    """Returns this rank's GPU, or the CPU if there is none. Raises a UserError for a GPU that torch cannot use."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.device_count():  # counts them without CUDA
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"there is a GPU, but CUDA {torch.version.cuda}, which this torch is built for, does not start on it. "
+            "Update NVIDIA's driver, or install a build of torch for the CUDA version that nvidia-smi shows. "
+            'To run on the CPU, set CUDA_VISIBLE_DEVICES=""'
+        )
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
 
 
 def release_memory() -> None:
@@ -126,12 +133,13 @@ def _start_group(device: torch.device) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # the host's own name may not resolve
     if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:  # or every rank would take every core
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_this_node()))
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    options: dict[str, Any] = {"backend": "gloo", "timeout": TIMEOUT}
+    if device.type == "cuda":
+        options |= {"backend": "nccl", "device_id": device}
     if "WORLD_SIZE" not in os.environ:
-        dist.init_process_group(backend, timeout=TIMEOUT, store=dist.HashStore(), rank=0, world_size=1)
-        return
+        options |= {"store": dist.HashStore(), "rank": 0, "world_size": 1}
     try:
-        dist.init_process_group(backend, timeout=TIMEOUT)
+        dist.init_process_group(**options)
     except dist.DistNetworkError as error:
         if "EADDRINUSE" not in str(error):
             raise

@@ -42,7 +42,7 @@ class ResidentModel:
     def switch_to(self, weights: Weights, device: torch.device) -> None:
         """Frees all that it keeps, if that was for other weights."""
         is_same = weights == self._weights
-        if self._weights is not None and (self._stock is None or not is_same):
+        if self._stock is None or not is_same:
             self.free_stock()
         if not is_same:
             self._weights = weights
@@ -50,7 +50,7 @@ class ResidentModel:
             self.free_bytes = device_bytes(device)
 
     def free_stock(self) -> None:
-        """Frees the stock model, and any that an earlier engine loaded for itself."""
+        """Frees the stock model, and any other that this process has finished with."""
         self._stock = None
         release_memory()
 

@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 Candidates = dict[str, list[str]]  # for each part, in the table's order
 
 _FLAGS = {"attention": "--attention", "loss": "--loss-backend", "layers": "--layer-kernels"}
+_USE_TRITON = "cublas", "triton", "liger", "compiled"
 
 
 def _flag(part: str, name: str) -> str:
@@ -62,6 +63,20 @@ def _available(part: str, asked: str, family: Family, dtype: torch.dtype, ranks:
     return available
 
 
+def _check_triton_starts() -> None:
+    """Without this, a machine that lacks a C compiler would fall back to the slowest kernels."""
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_device()  # builds Triton's C module
+    except Exception as error:  # it may lack the compiler, Python's headers or the driver's library
+        raise UserError(
+            f"Triton cannot start: {error_line(error)}. It needs a C compiler and Python's headers (on Debian, "
+            "apt install gcc python3-dev). To run more slowly without it, pass --layer-kernels stock "
+            "--loss-backend torch"
+        ) from None
+
+
 def find_candidates(config: Execution, family: Family, dtype: torch.dtype, ranks: Ranks) -> Candidates:
     """Returns the kernels that can run. One that the user has named is its part's only candidate, or an error."""
     candidates = {}
@@ -70,6 +85,8 @@ def find_candidates(config: Execution, family: Family, dtype: torch.dtype, ranks
             candidates[part] = _available(part, asked, family, dtype, ranks)
         elif asked not in ("auto", "stock"):
             raise UserError(f"{_flag(part, asked)} needs a packed model, and {family.why_not_packed}")
+    if ranks.device.type == "cuda" and any(names[0] in _USE_TRITON for names in candidates.values()):
+        _check_triton_starts()
     return candidates
 
 

@@ -21,7 +21,7 @@ from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
 from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import ModelConfig, Quantize, Sharing, TuningConfig
-from raft_fast.engine.emulation import emulated, worst_product_error
+from raft_fast.engine.emulation import check_fp8_products, emulated
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError, loading
 from raft_fast.families.base import Family, VisionFamily
@@ -42,7 +42,11 @@ _VOCABULARY = 8192  # the real one would take several times the memory of the tw
 _TIMES_STOCK = 3.0
 _TIMES_EMULATED = 2.0  # in FP8, whose own error is large
 _SLACK = 5e-3
-_MOST_PRODUCT_ERROR = 0.02  # of a row of an FP8 product: several times the rounding of its sum to bf16
+# Scored beside the example's own replies. Those may be one token, whose rounding no limit for a mean would allow.
+_REPLY = (
+    "There are two ways to read this question. The first is the simpler one, and it agrees with all that we have been "
+    "told, so I will go through it step by step and then give the answer."
+)
 _SAME_ROW = 0.999  # a cosine. To its nearest row, <|im_end|> has 0.9999 in SmolLM2-135M, and 0.991 in its Instruct
 
 
@@ -212,10 +216,8 @@ class Trial:
             return self._findings[kernels]
         model = PackedModel(self._model, self._family, kernels)
         with model.patches:
-            product_error = worst_product_error(model, self.dtype)
+            check_fp8_products(model, self.dtype)
             errors = self._errors(self._results(model, model(self._probe), is_fused=True))
-        if product_error > _MOST_PRODUCT_ERROR:
-            raise UserError(f"its FP8 products differ from a plain emulation by {product_error:.1e}")
 
         baseline = "the model's own"
         times = _TIMES_STOCK
@@ -262,7 +264,7 @@ def check_real_weights(engine: Engine, encoder: SequenceEncoder, examples: Seque
     model = engine.model
     assert isinstance(model, PackedModel)
     example = max(examples, key=lambda example: (bool(example.images), example.has_pair))
-    sequences = encoder.drawn(draw_traces(example, seed=0))
+    sequences = encoder.drawn(draw_traces(example, seed=0)) + encoder.answers(example, [_REPLY])
     [(_, fast)] = engine.forward_each([pack(sequences, engine.sharing)])
     scored = [sequence for sequence in sequences if len(sequence.reply)]
     plain = torch.cat([model.stock_logprobs(sequence, engine.ranks.device) for sequence in scored])
@@ -273,7 +275,7 @@ def check_real_weights(engine: Engine, encoder: SequenceEncoder, examples: Seque
     own_pass = "the model's own forward pass in FP8" if quantize == "fp8" else "the model's own forward pass"
     finding = (
         f"the fast path differs from {own_pass} by {mean:.1e} nats a token on average "
-        f"and {largest:.1e} at most, over the {len(fast)} of {example.source}"
+        f"and {largest:.1e} at most, over {len(fast)} tokens in reply to {example.source}"
     )
     mean_limit, largest_limit = tolerances(model, engine.dtype)
     if mean > mean_limit or largest > largest_limit:

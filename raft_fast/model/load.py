@@ -189,6 +189,7 @@ def _new_adapter(model: Any, config: TuningConfig, seed: int) -> Any:
         task_type="CAUSAL_LM",
     )
     torch.manual_seed(seed)  # here, so that the adapter starts the same however the model was loaded
+    quantization.import_bitsandbytes()
     with loading("a new adapter"):
         return get_peft_model(model, lora)
 
@@ -249,6 +250,7 @@ def _check_trainable(model: Any, language: list[str], vision: list[str], folder:
 
 def _saved_adapter(model: Any, folder: Path, config: TuningConfig | None) -> Any:
     language, vision = _linears(model)
+    quantization.import_bitsandbytes()
     with loading(f"the adapter {folder}"):
         lora = PeftConfig.from_pretrained(str(folder))
         check_adapter_kind(lora, folder, in_fp8=bool(fp8_weights(model)))

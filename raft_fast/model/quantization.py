@@ -1,10 +1,11 @@
 """Decides which layers are quantised, refuses what cannot work, and quantises them: in NF4 or in FP8.
 
 Only the language model's linear layers are. The embeddings, the head and the vision encoder keep their precision.
-bitsandbytes is imported only where a model has 4-bit weights.
 """
 
+import importlib
 import logging
+import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +20,7 @@ from raft_fast.config import Quantize
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family
 from raft_fast.model.frozen import is_4bit, matrix_of, to_fp8
+from raft_fast.patches import Patches
 from raft_kernels import fp8
 
 logger = logging.getLogger(__name__)
@@ -142,8 +144,23 @@ def layers_to_quantize(model: Any, quantize: Quantize, family: Family) -> dict[s
     return {name: layer for name, layer in linears.items() if should_convert_module(name, [*skipped, *in_float32])}
 
 
-def _check_bitsandbytes() -> None:
+def import_bitsandbytes() -> bool:
+    """Imports it if it is installed, and returns whether it is. Call this before peft, which imports it too.
+
+    On a CPU with AVX-512, its import would download a kernel that we never run, or log that it could not.
+    """
     if find_spec("bitsandbytes") is None:
+        return False
+    with Patches() as patches:
+        patches.set(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True)
+        if hasattr(sys.modules.get("kernels"), "get_kernel"):
+            patches.set(sys.modules["kernels"], "get_kernel", None)
+        importlib.import_module("bitsandbytes")
+    return True
+
+
+def _check_bitsandbytes() -> None:
+    if not import_bitsandbytes():
         raise UserError("4-bit weights (--quantize nf4) need that package: pip install bitsandbytes")
 
 

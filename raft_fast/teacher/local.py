@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
 from raft_fast.engine.engine import free_bytes_beside
 from raft_fast.engine.memory.plan import explaining_out_of_memory
+from raft_fast.engine.ranks import own_device
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.families import load_family
 from raft_fast.families.base import Family, VisionFamily
@@ -36,10 +35,11 @@ def teacher_tokens(config: LocalSettings) -> tuple[Family, SequenceEncoder]:
 
 
 def _load_model(config: LocalSettings, family: Family) -> Any:
-    if torch.cuda.is_available():
-        dtype = resolve_precision(config.precision, torch.device("cuda"))
+    device = own_device()
+    dtype = resolve_precision(config.precision, device)
+    if device.type == "cuda":
         return load_stock_model(family, dtype, config.quantize, device_map="auto")
-    return load_stock_model(family, resolve_precision(config.precision, torch.device("cpu")), config.quantize)
+    return load_stock_model(family, dtype, config.quantize)
 
 
 class LocalTeacher:

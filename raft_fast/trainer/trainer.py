@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from raft_fast.batch.example import Example
@@ -68,6 +68,13 @@ class _CountEpochs(TrainerCallback):
         self._next += 1
 
 
+def _switch_off_hub_kernels(model: Any) -> None:
+    """With them on, each switch between training and evaluation downloads kernels, and puts them in place of ours."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and module.use_kernels:
+            module.use_kernels = False
+
+
 def _read_datasets(collator: RAFTCollator, datasets: dict[str, Any]) -> dict[str, list[Example]]:
     """Returns the examples of each named dataset, and of a stream the first. Gives the collator their task."""
     examples = {}
@@ -111,6 +118,7 @@ class RAFTTrainer(Trainer):
         refusals.refuse_peft_methods(model)
         if model is None:
             raise UserError("pass a loaded model")
+        _switch_off_hub_kernels(model)
         if data_collator is None:
             data_collator = RAFTCollator(model, processing_class, **{"seed": args.seed} | settings)
         elif settings or not isinstance(data_collator, RAFTCollator):

@@ -37,7 +37,7 @@ def attention_candidates(monkeypatch, capability, modules, family, dtype=torch.b
     for name, module in MODULES.items():
         monkeypatch.setitem(sys.modules, module, modules.get(name))
     family.why_not_packed = None
-    config = Execution(layer_kernels="stock", **settings)
+    config = Execution(layer_kernels="stock", loss_backend="torch", **settings)
     return find_candidates(config, family, dtype, ranks_with(device="cuda"))["attention"]
 
 
@@ -76,6 +76,18 @@ def test_a_fallback_says_why(capability, dtype, installed, family, expected, rea
 def test_a_back_end_that_was_asked_for_is_never_replaced(monkeypatch):
     with pytest.raises(UserError, match=r"--attention torch_varlen cannot run: .*8\.0"):
         attention_candidates(monkeypatch, (7, 5), ALL, family_with(False), attention="torch_varlen")
+
+
+def test_a_gpu_without_a_c_compiler_is_an_error_unless_triton_is_left_out(monkeypatch):
+    def no_compiler():
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(
+        "triton.runtime.driver", SimpleNamespace(active=SimpleNamespace(get_current_device=no_compiler))
+    )
+    assert attention_candidates(monkeypatch, (9, 0), {}, family := family_with(False))[0] == "torch_varlen"
+    with pytest.raises(UserError, match=r"Failed to find C compiler.*gcc.*--layer-kernels stock --loss-backend torch"):
+        find_candidates(Execution(layer_kernels="stock"), family, torch.bfloat16, ranks_with(device="cuda"))
 
 
 class MadeUpTrial:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,11 +15,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.step_workloads import SHAPES, save_family, workload
 from raft_fast.batch.tree import pack
 from raft_fast.commands.export import ExportConfig, export
+from raft_fast.engine.emulation import check_fp8_products
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
 from raft_fast.model import quantization
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
-from raft_fast.model.frozen import FP8Linear, fp8_weights, keep_transposes
+from raft_fast.model.frozen import FP8Linear, fp8_weights, keep_transposes, to_fp8
 from raft_fast.model.load import adapt, load_stock_model, random_model
 from raft_fast.model.packed import PackedModel
 from raft_fast.training import loop
@@ -227,8 +229,25 @@ def test_the_check_before_the_first_step_finds_a_wrong_product(tiny_model, tmp_p
             frozen.FP8Weight, "_column_major", lambda weight: weight.values.view(-1, weight.out_features).T
         )
     data = tiny.write_rows(tmp_path, tiny.rows([[]]))
-    with pytest.raises(UserError, match=r"FP8 products differ from a plain emulation.*--quantize none"):
+    finding = "nearest FP8 values" if fault == "one scale" else "FP8 products differ from a plain emulation"
+    with pytest.raises(UserError, match=f"{finding}.*--quantize none"):
         train_here(model=str(tiny_model("qwen2")[0]), data=data, output=tmp_path, quantize="fp8")
+
+
+@pytest.mark.parametrize(("nudge", "passes"), [(1 + 2**-10, True), (1 - 2**-10, True), (1 - 2**-3, False)])
+def test_the_check_allows_either_neighbour_at_a_tie_and_nowhere_else(monkeypatch, nudge, passes):
+    """Ada's quantiser rounds twice. In these rows all values but the largest are ties."""
+
+    def nudged(x):
+        scales = fp8.quantize_rows(x).scales
+        return fp8.FP8Rows((x / scales * nudge).to(fp8.E4M3), scales)
+
+    [layer] = to_fp8([torch.nn.Linear(32, 32)], torch.device("cpu"))
+    layer.frozen.quantize_rows = layer.joined.quantize_rows = nudged
+    ties = torch.tensor([448.0, *[272.0, 304.0] * 15, 272.0])
+    monkeypatch.setattr(torch, "randn", lambda n_rows, width, device: ties.expand(n_rows, width))
+    with nullcontext() if passes else pytest.raises(UserError, match="nearest FP8 values"):
+        check_fp8_products(layer, torch.float32)
 
 
 def test_only_the_language_models_layers_are_quantised_and_a_cast_leaves_them_alone(tiny_model):

@@ -16,10 +16,10 @@ from unittest import mock
 
 import surface
 from commands_of_a6300dc import COMPARE, EVAL, PREDICT, PREPARE, REPORT, SAMPLE, TRAIN
+from raft_fast.training.run_folder import RunFolder
 
 import raft_fast
 from raft_fast.cli import COMMANDS, run_command
-from raft_fast.training.run_folder import RunFolder
 
 HERE = Path(__file__).resolve().parent
 ROOT = Path("/tmp/raft-fast-release")  # the files hold absolute paths, so they are written in a neutral place

@@ -184,3 +184,13 @@ def test_a_hook_on_the_head_is_honoured(tiny_model, tmp_path):
 def test_the_example_with_images_learns(tiny_model):
     trainer = with_images.train(tiny_model("llava")[0], output_dir="out", max_steps=4, use_cpu=True)
     assert trainer.state.log_history[3]["loss"] < trainer.state.log_history[0]["loss"]
+
+
+def test_hub_kernels_are_not_fetched_for_a_model_that_was_loaded_with_them(tiny_model, tmp_path, monkeypatch):
+    folder, adapter = tiny_model("llama")
+    model = PeftModel.from_pretrained(stock_model(folder), adapter, is_trainable=True)
+    model.get_base_model()._use_kernels = True
+    monkeypatch.setattr(hf.PreTrainedModel, "set_use_kernels", lambda *_, **__: pytest.fail("they would be fetched"))
+    args = hf.TrainingArguments(tmp_path, use_cpu=True, max_steps=1, save_strategy="no")
+    trainer = RAFTTrainer(model, args, None, tiny.rows([[]]), None, hf.AutoProcessor.from_pretrained(folder))
+    assert trainer.train().global_step == 1

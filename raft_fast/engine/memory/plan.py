@@ -52,8 +52,9 @@ def host_bytes() -> int:
 
 
 def device_bytes(device: torch.device) -> int:
-    """Returns a GPU's free memory, or on a CPU half of `host_bytes`."""
+    """Returns a GPU's free memory, with what torch has only cached; or on a CPU half of `host_bytes`."""
     if device.type == "cuda":
+        torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(device)
         return free
     return host_bytes() // 2
