@@ -82,10 +82,10 @@ def test_a_gpu_without_a_c_compiler_is_an_error_unless_triton_is_left_out(monkey
     def no_compiler():
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(
-        "triton.runtime.driver", SimpleNamespace(active=SimpleNamespace(get_current_device=no_compiler))
-    )
-    assert attention_candidates(monkeypatch, (9, 0), {}, family := family_with(False))[0] == "torch_varlen"
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_device=no_compiler))
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    family = family_with(False)
+    assert attention_candidates(monkeypatch, (9, 0), {}, family)[0] == "torch_varlen"
     with pytest.raises(UserError, match=r"Failed to find C compiler.*gcc.*--layer-kernels stock --loss-backend torch"):
         find_candidates(Execution(layer_kernels="stock"), family, torch.bfloat16, ranks_with(device="cuda"))
 
