@@ -1,22 +1,22 @@
-"""Sends one request to an OpenAI-compatible server, and tries again after a passing error.
+"""Sends one request to an OpenAI-compatible server, and retries it after a temporary error.
 
-The retries are ours: openai's give up on a `Retry-After` over two minutes, and see no error under HTTP 200.
+The openai package is not used: it gives up on a `Retry-After` of over two minutes, misses errors that come under
+HTTP 200, and limits neither the duration nor the size of a reply.
 """
 
 import email.utils
-import importlib
 import json
 import logging
 import os
 import random
 import time
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import SplitResult, parse_qsl, urlsplit
+from urllib.parse import SplitResult, parse_qs, urlsplit
 
 import anyio
-import openai
+import httpx2
 from tqdm import tqdm
 
 from raft_fast.errors import UserError
@@ -31,9 +31,10 @@ _FIRST_WAIT_SECONDS = 0.5
 _LONGEST_BACKOFF_SECONDS = 8
 _NOTICEABLE_WAIT_SECONDS = 30
 _LONGEST_WAIT_SECONDS = 24 * 3600
-_PASSING_STATUSES = 408, 409, 425, 429, 498, 499  # and all from 500 on
-_PASSING_WITH_RETRY_AFTER = 402, 403, 413, 423, 424  # as when credit is held by the requests under way
+_RETRYABLE_STATUSES = 408, 409, 425, 429, 498, 499  # and all from 500 on
+_RETRYABLE_WITH_RETRY_AFTER = 402, 403, 413, 423, 424  # as when credit is held by the requests under way
 _SHORTEST_KEY = 8  # shorter ones are placeholders
+_ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def public_address(base_url: str | None) -> str:
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
 
 
-def _seconds_to_wait(headers: Any) -> float | None:
+def _seconds_to_wait(headers: httpx2.Headers) -> float | None:
     """Reads `Retry-After`, as seconds or as a date, and Azure's and OpenAI's finer `Retry-After-Ms`."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         with suppress(ValueError):
@@ -82,27 +83,13 @@ def _seconds_to_wait(headers: Any) -> float | None:
     return None
 
 
-class _BoundedClient(openai.DefaultAsyncHttpxClient):
-    """Bounds the time and size of a whole reply. httpx's time-out is for each read, so a trickle never meets it."""
-
-    async def send(self, request: Any, **options: Any) -> Any:
-        # openai catches the errors of the HTTP library that it is built on, which differs between its releases.
-        http = importlib.import_module(type(request).__module__.partition(".")[0])
-        options["stream"] = True
-        seconds = request.extensions["timeout"]["read"]
-        content = bytearray()
-        try:
-            with anyio.fail_after(seconds):
-                response = await super().send(request, **options)
-                async with aclosing(response):
-                    async for chunk in response.aiter_bytes():
-                        content += chunk
-                        if len(content) > _LARGEST_REPLY_MB * 2**20:
-                            raise http.ReadError(f"the reply is larger than {_LARGEST_REPLY_MB} MB", request=request)
-        except TimeoutError:
-            raise http.ReadTimeout(f"no whole reply within {seconds:g} s (--timeout)", request=request) from None
-        response.headers.pop("content-encoding", None)  # it is decoded by now
-        return http.Response(response.status_code, headers=response.headers, content=bytes(content), request=request)
+async def _read_body(response: httpx2.Response) -> str:
+    content = bytearray()
+    async for chunk in response.aiter_bytes():
+        content += chunk
+        if len(content) > _LARGEST_REPLY_MB * 2**20:
+            raise httpx2.ReadError(f"the reply is larger than {_LARGEST_REPLY_MB} MB")
+    return content.decode(response.encoding or "utf-8", errors="replace")
 
 
 class Connection:
@@ -116,21 +103,22 @@ class Connection:
         self.address = public_address(config.base_url)
         self.has_key = bool(self._key)
 
-    def new_client(self) -> openai.AsyncOpenAI:
+    def new_client(self) -> httpx2.AsyncClient:
         """Returns a client for the other methods. It belongs to the event loop that first uses it."""
-        query = dict(parse_qsl(self._url.query, keep_blank_values=True))
-        headers = {}
-        if "api-version" in query and self._key:
+        headers = {"Authorization": f"Bearer {self._key or 'none'}", "Accept": "application/json"}
+        for variable, header in _ACCOUNT_HEADERS.items():
+            if os.environ.get(variable):
+                headers[header] = os.environ[variable]
+        if self._key and "api-version" in parse_qs(self._url.query):
             headers["api-key"] = self._key  # Azure's name for it
-        return openai.AsyncOpenAI(
+        return httpx2.AsyncClient(
             base_url=self._url._replace(query="").geturl(),
-            api_key=self._key or "none",
-            default_query=query,
-            default_headers=headers,
-            timeout=self._config.timeout,
-            max_retries=0,
+            params=self._url.query,
+            headers=headers,
+            timeout=None,  # it would apply to each read, so a trickle would never reach it; see `_send`
+            limits=httpx2.Limits(max_connections=None),
             # On a redirect to another host httpx removes the Authorization header, but would pass Azure's on.
-            http_client=_BoundedClient(follow_redirects="api-key" not in headers),
+            follow_redirects="api-key" not in headers,
         )
 
     def _without_key(self, text: str) -> str:
@@ -138,46 +126,44 @@ class Connection:
             return text
         return text.replace(self._key, "[key]")
 
-    async def check_reachable(self, client: openai.AsyncOpenAI) -> None:
+    async def _send(self, client: httpx2.AsyncClient, path: str, body: Any, seconds: float) -> Response:
+        """Makes one request: a POST, or without a body a GET. The whole reply must arrive within `seconds`."""
         try:
-            await client.with_options(max_retries=1, timeout=_REACH_SECONDS).models.with_raw_response.list()
-        except openai.APIConnectionError as error:
-            raise UserError(self._without_key(f"cannot reach {self.address}: {error.__cause__ or error}")) from None
-        except openai.APIStatusError:
-            pass  # not every server lists its models
+            with anyio.fail_after(seconds):
+                async with client.stream("POST" if body else "GET", path, json=body) as response:
+                    text = await _read_body(response)
+        except TimeoutError:
+            return Response(None, f"no whole reply within {seconds:g} s" + (" (--timeout)" if body else ""))
+        except (httpx2.HTTPError, OSError) as error:
+            return Response(None, self._without_key(str(error) or type(error).__name__))
+        status = status_in_body(text) if response.is_success else response.status_code
+        if status == 500 and response.is_success:
+            status = 502  # the gateway has taken the request, so it knows the model
+        headers = response.headers
+        return Response(status, self._without_key(text), _seconds_to_wait(headers), "retry-after" in headers)
 
-    async def post(self, client: openai.AsyncOpenAI, body: dict[str, Any], is_model_known: bool) -> Response:
-        """Asks for a chat completion. Returns the first response that is no passing error, or else the last.
+    async def check_reachable(self, client: httpx2.AsyncClient) -> None:
+        """Raises a UserError unless the server responds in two tries. Any status will do: not all list their models."""
+        for _ in range(2):
+            response = await self._send(client, "models", None, _REACH_SECONDS)
+            if response.status is not None:
+                return
+        raise UserError(f"cannot reach {self.address}: {response.text}")
+
+    async def post(self, client: httpx2.AsyncClient, body: dict[str, Any], is_model_known: bool) -> Response:
+        """Asks for a chat completion. Returns the first response that is not retryable, or else the last.
 
         `is_model_known` says that this model has answered before. Some servers answer an unknown one with 500.
         """
         backoff = _FIRST_WAIT_SECONDS
-        response = await self._post_once(client, body)
-        for _ in range(self._config.retries):
-            if not _is_passing(response, is_model_known):
-                break
+        n_retries = 0
+        while True:
+            response = await self._send(client, "chat/completions", body, self._config.timeout)
+            if n_retries == self._config.retries or not _is_retryable(response, is_model_known):
+                return response
             await self._wait(response, backoff)
             backoff = min(2 * backoff, _LONGEST_BACKOFF_SECONDS)
-            response = await self._post_once(client, body)
-        return response
-
-    async def _post_once(self, client: openai.AsyncOpenAI, body: dict[str, Any]) -> Response:
-        try:
-            raw = await client.chat.completions.with_raw_response.create(
-                model=body["model"], messages=body["messages"], extra_body=body
-            )
-            response = raw.http_response
-            status = status_in_body(response.text)
-        except openai.APIStatusError as error:
-            response = error.response
-            status = error.status_code
-        except openai.APIConnectionError as error:
-            cause = str(error.__cause__ or "") or error.message.rstrip(".")
-            return Response(None, self._without_key(cause))
-        if status == 500 and response.is_success:
-            status = 502  # the gateway has taken the request, so it knows the model
-        headers = response.headers
-        return Response(status, self._without_key(response.text), _seconds_to_wait(headers), "retry-after" in headers)
+            n_retries += 1
 
     async def _wait(self, response: Response, backoff: float) -> None:
         # The jitter keeps concurrent requests from coming back all at once.
@@ -192,15 +178,14 @@ class Connection:
         await anyio.sleep(seconds)
 
 
-def _is_passing(response: Response, is_model_known: bool) -> bool:
-    """Whether the same request may work later."""
+def _is_retryable(response: Response, is_model_known: bool) -> bool:
     status = response.status
     if status is None:
         return True
-    if status in _PASSING_WITH_RETRY_AFTER:
+    if status in _RETRYABLE_WITH_RETRY_AFTER:
         return response.has_retry_after
     if status == 429 and "insufficient_quota" in response.text:  # OpenAI's answer to an empty account
         return response.has_retry_after
     if status == 500:
         return is_model_known or response.has_retry_after
-    return status in _PASSING_STATUSES or status > 500
+    return status in _RETRYABLE_STATUSES or status > 500

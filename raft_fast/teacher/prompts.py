@@ -115,11 +115,11 @@ class Teacher(Protocol):
 @dataclass(frozen=True)
 class Templates:
     plain: str
-    hinted: str  # also has a place for the answer to end on
+    hinted: str  # also has a placeholder for the answer to end on
 
     @property
     def plain_wording(self) -> list[str]:
-        """The texts between its places."""
+        """The texts between its placeholders."""
         return _PLACES.split(self.plain)
 
     @property
@@ -149,7 +149,7 @@ def read_templates(plain: Path | None, hinted: Path | None) -> Templates:
 
 
 def teacher_prompt(row: Example, template: str, answer: str = "") -> Example:
-    """Fills the template in one pass, so that a place which the row's own text spells stays text."""
+    """Returns the row with the filled template as its question. Placeholders in the row's text are not substituted."""
     values = {_QUESTION: row.question_with_choices, _ANSWER: answer}
     question = _PLACES.sub(lambda place: values[place[0]], template)
     return replace(row, question=question, choices=(), positives=(), negatives=(), filled_traces=())

@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible server: many requests at once, and when to give a row or the server up."""
+"""Sends many requests at once to an OpenAI-compatible server, and decides when to give up on a row or the server."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 
 import anyio.to_thread
-import openai
+import httpx2
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from raft_fast.errors import UserError
@@ -58,7 +58,7 @@ class ServerTeacher:
                 yield part
 
     def _answer(
-        self, portal: BlockingPortal, client: openai.AsyncOpenAI, parts: Iterator[Request], receive: Receive
+        self, portal: BlockingPortal, client: httpx2.AsyncClient, parts: Iterator[Request], receive: Receive
     ) -> None:
         running: dict[Future[tuple[Reply, bool]], Request] = {}
         try:
@@ -104,7 +104,7 @@ class ServerTeacher:
             message += f"\nDoes it serve {self._generation.model!r}? Its own log may say more."
         raise UserError(message)
 
-    async def _ask(self, client: openai.AsyncOpenAI, request: Request) -> tuple[Reply, bool]:
+    async def _ask(self, client: httpx2.AsyncClient, request: Request) -> tuple[Reply, bool]:
         """Returns the reply, and whether the server refused this row in particular, as for its length or content."""
         messages = await anyio.to_thread.run_sync(messages_of, request.prompt, self._image_url)
         dialect = copy.copy(self._dialect)

@@ -23,6 +23,7 @@ class Handler(BaseHTTPRequestHandler):
             server.times.append(time.monotonic())
             server.keys.add(self.headers["Authorization"])
             server.paths.add(self.path)
+            server.last_headers = self.headers
             server.active += 1
             server.most_active = max(server.most_active, server.active)
             number = len(server.requests)

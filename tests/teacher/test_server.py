@@ -247,6 +247,21 @@ def test_a_base_url_may_have_a_query_and_the_whole_endpoint(server, settings):
     assert len(server.requests) == 10
 
 
+@pytest.mark.parametrize(("query", "is_followed"), [("", True), ("?api-version=1", False)])
+def test_a_redirect_is_followed_unless_azures_key_would_go_along(server, settings, query, is_followed):
+    moved = 307, {}, {"Location": "/moved"}
+    server.behaviour = lambda body, number: willing(body, number) if "/moved" in server.paths else moved
+    assert (sample(settings | {"base_url": server.url + query}) == 0) == is_followed
+    assert ("/moved" in server.paths) == is_followed
+    assert server.last_headers["api-key"] == (None if is_followed else KEY)
+
+
+def test_openais_project_is_named_to_the_server(server, settings, monkeypatch):
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "proj-1")
+    assert sample(settings) == 0
+    assert server.last_headers["OpenAI-Project"] == "proj-1"
+
+
 def test_it_samples_inside_a_running_event_loop(settings):
     async def notebook_cell():
         return raft_fast.sample(**settings)
