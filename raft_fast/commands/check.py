@@ -15,7 +15,7 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import global_batch
 from raft_fast.commands.inputs import ModelFit
 from raft_fast.config import DataConfig, DataPaths, TrainConfig
-from raft_fast.data.canonical import canonical_row
+from raft_fast.data.canonical import canonical_rows
 from raft_fast.data.overlap import describe_overlap
 from raft_fast.data.reading import TRAINING, VALIDATION, Part, read_data_set, report_bad_rows
 from raft_fast.data.traces import states_the_answer
@@ -62,8 +62,8 @@ def _write_rows(rows: Sequence[Example], data: Path) -> None:
     """Writes canonical rows to stdout, as UTF-8 in any locale, with image paths relative to the folder of `data`."""
     data = data if data.exists() else Path(str(data).rpartition(":")[0])  # without its split
     folder = data.parent if data.is_file() else data if data.is_dir() else Path()
-    for row in rows:
-        line = json.dumps(canonical_row(row, folder), ensure_ascii=False)
+    for row in canonical_rows(rows, folder):
+        line = json.dumps(row, ensure_ascii=False)
         sys.stdout.buffer.write(f"{line}\n".encode(errors="backslashreplace"))
     sys.stdout.flush()
 

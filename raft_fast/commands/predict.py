@@ -13,7 +13,7 @@ from raft_fast.batch.task import Task
 from raft_fast.commands.answering import ask_local, ask_server, checked_task
 from raft_fast.commands.inputs import Inputs, ModelFit
 from raft_fast.config import AnswerFormat, DataPaths
-from raft_fast.data.without_answers import read_without_answers
+from raft_fast.data.reading import read_without_answers
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
 from raft_fast.evaluation.journal import Journal, journal_path

@@ -11,7 +11,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig, DataPaths
-from raft_fast.data.canonical import canonical_rows
+from raft_fast.data.canonical import portable_rows
 from raft_fast.data.classes import describe_classes, label_of, lost_classes
 from raft_fast.data.published import DATASETS
 from raft_fast.data.reading import ReadResult, checked_rows, read_examples, report_bad_rows
@@ -140,7 +140,7 @@ def _write_splits(splits: dict[str, list[Example]], paths: dict[str, Path], fold
     """Writes each split, and removes an empty one. Changes no split unless all can be written."""
     contents = {}
     for name, rows in splits.items():
-        contents[paths[name]] = json_lines(canonical_rows(rows, folder))
+        contents[paths[name]] = json_lines(portable_rows(rows, folder))
     for path, content in contents.items():
         is_unchanged = bool(content) and path.is_file() and path.read_bytes() == content
         if not is_unchanged:

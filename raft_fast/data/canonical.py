@@ -1,4 +1,4 @@
-"""The canonical JSON row that an example is written as."""
+"""Writes examples as canonical JSON rows, which read back unchanged, and recognises the files that hold them."""
 
 import os
 from collections.abc import Sequence
@@ -7,30 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from raft_fast.batch.example import Example
+from raft_fast.data.columns import EXAMPLE_FIELDS
+from raft_fast.data.conventions import could_be_reinterpreted
 from raft_fast.data.images import copy_out_of_cache
-from raft_fast.data.task import shared_question
+from raft_fast.data.task import poses, released_question
 from raft_fast.store.files import write_json_lines
+from raft_fast.store.outputs import Outputs
 
-CANONICAL = (
-    "id",
-    "question",
-    "answer",
-    "choices",
-    "images",
-    "system",
-    "history",
-    "positives",
-    "negatives",
-    "filled_traces",
-    "other_answers",
-    "task_question",
-)
-SELDOM_WRITTEN = {"other_answers", "task_question"}
+_WRITERS = "prepare", "sample", "compare"
+_VERBATIM = {"verbatim": True}
 
 
-def canonical_row(example: Example, folder: Path) -> dict[str, Any]:
-    """Returns the row without its empty fields, and with image paths relative to `folder`."""
-    row = {name: getattr(example, name) for name in CANONICAL if name != "task_question"}
+def is_our_file(path: Path) -> bool:
+    """Returns whether one of our commands, of any release, wrote these rows, and they are unchanged."""
+    return path.is_file() and any(Outputs(command).wrote(path.resolve()) for command in _WRITERS)
+
+
+def _canonical_row(example: Example, folder: Path) -> dict[str, Any]:
+    row = {name: getattr(example, name) for name in EXAMPLE_FIELDS}
     row["images"] = []
     for image in example.images:
         relative = os.path.relpath(image.path.parent.resolve() / image.path.name, folder.resolve())
@@ -44,19 +38,26 @@ def canonical_row(example: Example, folder: Path) -> dict[str, Any]:
 
 
 def canonical_rows(examples: Sequence[Example], folder: Path) -> list[dict[str, Any]]:
-    """Returns the rows of one file in `folder`, after copying there the images that only the cache holds."""
-    shared = shared_question(examples)
-    is_evident = all(example.task_question == shared for example in examples)
-    rows = []
+    """Returns the rows without empty fields, and with image paths relative to `folder`.
+
+    If a reader's inferences could change any of them, all are marked `verbatim`. That holds in a copy of the file too.
+    """
+    mark = _VERBATIM if any(map(could_be_reinterpreted, examples)) else {}
+    return [_canonical_row(example, folder) | mark for example in examples]
+
+
+def portable_rows(examples: Sequence[Example], folder: Path) -> list[dict[str, Any]]:
+    """Returns the `canonical_rows` of a file in `folder`, after copying there the images that only the cache holds."""
+    copied = []
     for example in examples:
         images = tuple(replace(image, path=copy_out_of_cache(folder, image.path)) for image in example.images)
-        row = canonical_row(replace(example, images=images), folder)
-        if example.task_question and not is_evident:
-            row["task_question"] = example.task_question
-        rows.append(row)
+        copied.append(replace(example, images=images))
+    rows = canonical_rows(copied, folder)
+    ending = released_question(examples)
+    if ending and any(poses(row.question, bool(row.images), ending) for row in examples):
+        return [row | _VERBATIM for row in rows]  # or the file would pass for an earlier release's, with that question
     return rows
 
 
 def write_examples(path: Path, examples: Sequence[Example]) -> None:
-    """Writes canonical JSON Lines, which read back as the same examples with the same task."""
-    write_json_lines(path, canonical_rows(examples, path.parent))
+    write_json_lines(path, portable_rows(examples, path.parent))

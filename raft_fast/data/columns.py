@@ -6,10 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raft_fast.data.canonical import CANONICAL, SELDOM_WRITTEN
 from raft_fast.data.records import Fields, Label, field_name
 from raft_fast.errors import UserError, closest
 
+# The fields of a canonical row, in the order that they are written.
+EXAMPLE_FIELDS = (
+    *("id", "question", "answer", "choices", "images", "system", "history"),
+    *("positives", "negatives", "filled_traces", "other_answers", "task_question"),
+)
+_CANONICAL = {*EXAMPLE_FIELDS, "verbatim"}
+_SELDOM_TYPED = {"other_answers", "task_question", "verbatim"}  # a column with a similar name is no misspelling
 CONVERSATIONS = "messages", "conversations", "conversation"
 LABELS = "label", "labels", "sentiment", "class"
 MARKS = "correctness_math_verify", "correctness_llama", "correctness", "is_correct", "correct"  # of generations
@@ -49,6 +55,7 @@ _NAMES = {
     "filled_traces": ("filled_traces",),
     "other_answers": ("other_answers", "accepted_answers", "answer_aliases"),
     "task_question": ("task_question",),
+    "verbatim": ("verbatim",),
 }
 _OF_THE_PROMPT = "id", "question", "input", "hint", "text", "choices", "images", "system", "history"
 _KNOWN = {*LABELS, *(name for names in _NAMES.values() for name in names)}
@@ -154,7 +161,7 @@ class Columns:
 
     def _make_roles(self, names: tuple[str, ...], classes: tuple[str, ...], images: tuple[str, ...]) -> ColumnRoles:
         # A canonical file needs no mapping, so one that is meant for the run's other file leaves it alone.
-        is_canonical = set(names) <= set(CANONICAL)
+        is_canonical = set(names) <= _CANONICAL
         mapping = {
             field: column
             for field, column in self.mapping.items()
@@ -176,7 +183,7 @@ class Columns:
         misspelt = (
             f"unknown field {name!r}; did you mean {meant!r}? Say so with --columns {meant}={name}, or else {meant}="
             for name in sorted(unused)
-            if (meant := closest(name, set(CANONICAL) - SELDOM_WRITTEN - present, cutoff=0.8))
+            if (meant := closest(name, _CANONICAL - _SELDOM_TYPED - present, cutoff=0.8))
         )
         return ColumnRoles(
             column_of, options, tuple(filter(None, contexts)), more_images, frozenset(mapping), next(misspelt, "")
@@ -185,6 +192,6 @@ class Columns:
     def check_mapping(self, source: object, seen: set[str]) -> None:
         """Refuses a mapping to a column that is not in `seen`, which is every column of the source."""
         for field, column in self.mapping.items():
-            if column and not roots([column]) & seen and seen - set(CANONICAL):
+            if column and not roots([column]) & seen and seen - _CANONICAL:
                 known = ", ".join(sorted(seen)[:50])
                 raise UserError(f"--columns {field}={column}: {source} has no such column, only {known}")

@@ -1,4 +1,4 @@
-"""Decides once for a whole file how its answers are written, and then finishes each row's example that way."""
+"""Infers from a whole file how its answers are written, and then turns each draft into an example."""
 
 import logging
 import re
@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from raft_fast.batch.example import Example
-from raft_fast.data.choices import FORMS, Question, answer_form, chosen, spells_out_choices
+from raft_fast.data.choices import FORMS, Choices, Question, answer_form, chosen, spells_out_choices
 from raft_fast.data.layouts import Draft
 from raft_fast.data.traces import Notes, is_long, stated_answer, states_the_answer, with_generations, with_solution
 from raft_fast.errors import UserError
@@ -77,12 +77,11 @@ def _other_answers(draft: Draft, answer: str, forms: Sequence[str]) -> tuple[str
 def _finished(draft: Draft, forms: Sequence[str], notes: Notes) -> Example:
     if draft.problem:
         raise UserError(draft.problem)
-    if draft.choices:
-        example = replace(draft.example, choices=draft.choices.texts, answer=chosen(draft.answer, draft.choices, forms))
-    else:
-        example = replace(draft.example, answer=draft.answer)
-    if draft.other_answers:
-        example = replace(example, other_answers=_other_answers(draft, example.answer, forms))
+    answer, other_answers = draft.answer, draft.other_answers
+    if not draft.is_verbatim:
+        answer = chosen(answer, draft.choices, forms) if draft.choices else answer
+        other_answers = _other_answers(draft, answer, forms)
+    example = replace(draft.prompt, answer=answer, other_answers=other_answers)
     problem = example.choices_problem()
     if problem and draft.choices:  # a label, on the other hand, may be a class that the task lacks
         raise UserError(problem)
@@ -98,9 +97,11 @@ def _finished(draft: Draft, forms: Sequence[str], notes: Notes) -> Example:
     return example
 
 
-def finish_without_answers(drafts: Sequence[Draft]) -> list[Example]:
-    """Returns each draft's example, with its choices and an empty answer."""
-    return [replace(draft.example, choices=draft.choices.texts) if draft.choices else draft.example for draft in drafts]
+def could_be_reinterpreted(row: Example) -> bool:
+    """Returns whether the inferences above, or that on choices' prefixes, could change this finished row."""
+    if row.choices and Choices(row.choices).without_prefixes():
+        return True
+    return any(_PRINTED_LIST_OF_ONE.fullmatch(answer) or stated_answer(answer)[0] for answer in row.accepted_answers)
 
 
 def _multiple_choice(drafts: Sequence[Draft]) -> list[Question]:
@@ -132,10 +133,13 @@ def answer_formats(files: Sequence[Sequence[Draft]], asked: str) -> list[str]:
 
 def finish(name: object, drafts: Sequence[Draft], asked: str, notes: Notes) -> list[Example | str]:
     """Returns for each draft its example, or what is wrong with it. `asked` is --answer-format. Changes the drafts."""
+    undecided = [draft for draft in drafts if not draft.is_verbatim]
+    if drafts and not undecided and asked != "auto":
+        logger.info("%s is read as it was written; --answer-format does not apply to it", name)
     if asked != "text":
-        _unwrap_printed_lists(drafts)
-        _take_out_working(name, drafts, asked)
-    questions = _multiple_choice(drafts)
+        _unwrap_printed_lists(undecided)
+        _take_out_working(name, undecided, asked)
+    questions = _multiple_choice(undecided)
     forms = answer_form(questions, asked) if questions else ("text",)
     if forms[0].startswith("index"):
         logger.info("%s: each answer is read as %s", name, FORMS[forms[0]].meaning)

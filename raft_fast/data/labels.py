@@ -18,6 +18,7 @@ SENTIMENTS = "negative", "positive"
 REVIEW_QUESTION = "Is this review negative or positive?"
 _IMAGE_QUESTION = "What is shown in this image?"
 _TEXT_QUESTION = "What is the label of this text?"
+DEFAULT_QUESTIONS = REVIEW_QUESTION, _IMAGE_QUESTION, _TEXT_QUESTION
 _SENTIMENT_OF = {"negative": "negative", "neg": "negative", "positive": "positive", "pos": "positive"}
 
 

@@ -5,7 +5,7 @@ and what only the whole data set can tell, to `labels`.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
@@ -54,7 +54,13 @@ class Draft:
     other_reply: tuple[str, str] | None  # an assistant's turn beside the answer, and what to say unless they agree
     other_answers: tuple[str, ...]
     unasked: Unasked | None  # `labels` gives such a row its question and its classes
+    is_verbatim: bool  # its answer and its choices are taken as they stand
     problem: str = ""
+
+    @property
+    def prompt(self) -> Example:
+        """The example with its choices, and with an empty answer."""
+        return replace(self.example, choices=self.choices.texts) if self.choices else self.example
 
 
 def _replies(name: str, value: Any) -> tuple[list[Message], tuple[str, ...]]:
@@ -262,7 +268,7 @@ class _Row:
         return None
 
     def task_question(self, question: str) -> str | None:
-        """Returns the end of the question that a canonical row marks as the task's, unless it has been edited away."""
+        """Returns the row's `task_question`, unless its question has been edited and no longer ends with that."""
         value = self["task_question"][1]
         return value if isinstance(value, str) and value and question.endswith(value) else None
 
@@ -358,4 +364,5 @@ def draft_of(
         other_reply=(reply.whole, row.objection()) if reply and is_other_reply else None,
         other_answers=tuple(other_answers) if needs_answer else (),
         unasked=unasked,
+        is_verbatim=_TRUTH.get(str(row["verbatim"][1]).lower(), False),
     )

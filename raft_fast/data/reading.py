@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from raft_fast.batch.example import Example
+from raft_fast.batch.example import MOST_CHOICES, Example
 from raft_fast.batch.images import ImageFile, inspect_image
 from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig
+from raft_fast.data.canonical import is_our_file
 from raft_fast.data.choices import with_plain_answers
 from raft_fast.data.images import downloaded
 from raft_fast.data.rows import MOST_LISTED, BadRow, DataFile, ParsedRow, RowReader, parse_files
@@ -31,6 +32,7 @@ RowCheck = Callable[[Example], object]  # raises a UserError for a row that it r
 
 _ROWS_AT_ONCE = 256
 _MOST_NAMED = 5  # sources
+_NO_QUESTION = "\ufdd0"  # a noncharacter, which stands for a question that is not known
 
 
 class Part(NamedTuple):
@@ -133,7 +135,9 @@ def open_part(part: Part, config: DataConfig, needs_answers: bool = True) -> lis
         split = ""
         if source is None:
             source, split = open_split(path, reader.file_options, part.splits)
-        files.append(DataFile(reader, source.splits[split], split or "row", source.question, part.splits == TRAINING))
+        is_training = part.splits == TRAINING
+        records = source.splits[split]
+        files.append(DataFile(reader, records, split or "row", source.question, is_training, is_our_file(path)))
     return files
 
 
@@ -211,5 +215,45 @@ def read_examples(
     """Returns the good rows, after reporting the bad ones."""
     config = config or DataConfig()
     reading = read_rows(paths, config, splits, check_row, task)
+    report_bad_rows([reading], config.skip_bad_rows)
+    return reading.good
+
+
+def read_without_answers(
+    paths: Path | Sequence[Path],
+    config: DataConfig,
+    task: Task | None = None,
+    choices: Sequence[str] | None = None,
+    check_row: RowCheck | None = None,
+) -> list[Example]:
+    """Returns the rows with empty answers, after reporting the bad ones. A folder's images need no classes.
+
+    Rows without their own question, choices or system prompt get the task's. --question and `choices` override it.
+    """
+    task = task or Task()
+    is_unknown = task.rows == "unknown" and config.question is None
+    lacks_question = is_unknown and task.question is None
+    lacks_choices = is_unknown and choices is None
+    if config.question == "":  # a text is then asked alone
+        task = task.model_copy(update={"question": None})
+    if lacks_question:
+        task = task.model_copy(update={"question": _NO_QUESTION})
+    if choices is not None:
+        if len(choices) > MOST_CHOICES:
+            raise UserError(f"{len(choices)} --choices, and the limit is {MOST_CHOICES}; list them in --question")
+        task = task.model_copy(update={"choices": tuple(choices), "rows": "alike"})
+
+    part = Part(paths, TEST, check_row)
+    files = open_part(part, config, needs_answers=False)
+    parse_files(files, config, task)
+    for file in files:
+        for row in file.examples:
+            was_asked = task.question is not None and row.task_question == task.question
+            if was_asked and (lacks_question or (lacks_choices and not row.choices)):
+                raise UserError(
+                    f"{row.source}: what the model was trained to answer about such a row is not known; "
+                    "give --question, and --choices if it had any"
+                )
+    reading = checked_part(part, files, config)
     report_bad_rows([reading], config.skip_bad_rows)
     return reading.good

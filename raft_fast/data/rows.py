@@ -11,14 +11,14 @@ from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig
 from raft_fast.data.choices import unprefixed
 from raft_fast.data.columns import Columns
-from raft_fast.data.conventions import answer_formats, finish, finish_without_answers
+from raft_fast.data.conventions import answer_formats, finish
 from raft_fast.data.formats import FileOptions
 from raft_fast.data.images import ImageFinder
-from raft_fast.data.labels import Labelled, ask_labelled_rows
+from raft_fast.data.labels import DEFAULT_QUESTIONS, Labelled, ask_labelled_rows
 from raft_fast.data.layouts import Draft, draft_of
 from raft_fast.data.records import Record, check_size
 from raft_fast.data.reshaping import reshaped
-from raft_fast.data.task import task_of, with_shared_question, with_task
+from raft_fast.data.task import poses, released_question, task_of, with_task
 from raft_fast.data.traces import Notes
 from raft_fast.errors import CannotGoOn, UserError
 
@@ -45,6 +45,14 @@ class ParsedRow:
 
 def _drafts(rows: Sequence[Draft | BadRow]) -> list[Draft]:
     return [row for row in rows if isinstance(row, Draft)]
+
+
+def _mark_task_question(drafts: Sequence[Draft], questions: Sequence[str | None]) -> None:
+    """Sets the `task_question` of each row whose own question spells out one of these."""
+    for question in filter(None, questions):
+        for draft in drafts:
+            if not draft.example.task_question and poses(draft.example.question, bool(draft.images), question):
+                draft.example = replace(draft.example, task_question=question)
 
 
 class RowReader:
@@ -105,9 +113,6 @@ class RowReader:
                 raise
             except UserError as error:
                 rows.append(BadRow(record.source, str(error)))
-        drafts = _drafts(rows)
-        for draft, choices in zip(drafts, unprefixed([draft.choices for draft in drafts]), strict=True):
-            draft.choices = choices
         return rows
 
     def finished(self, rows: Sequence[Draft | BadRow], answer_format: str) -> list[ParsedRow | BadRow]:
@@ -117,7 +122,7 @@ class RowReader:
             if self._needs_answers:
                 results = iter(finish(self._name, _drafts(rows), answer_format, self._notes))
             else:
-                results = iter(finish_without_answers(_drafts(rows)))
+                results = (draft.prompt for draft in _drafts(rows))
         except UserError as error:  # a bad row may be the one that would have settled it
             bad = [str(row) for row in rows if isinstance(row, BadRow)]
             raise UserError("\n".join([*bad[:MOST_LISTED], str(error)])) from None
@@ -151,12 +156,25 @@ class DataFile:
     prefix: str  # of the ids of rows that have none
     usual_question: str | None  # of a published set
     is_training: bool
+    is_ours: bool = False  # one of our commands wrote it
     rows: list[Draft | BadRow] = field(default_factory=list)  # after the first pass
     parsed: list[ParsedRow | BadRow] = field(default_factory=list)  # after the second
 
     def draft(self, flag: str | None, task: Task) -> None:
-        question = flag or task.question or self.usual_question
-        self.rows = self.reader.drafted(self.records, self.prefix, question)
+        """Fills in `rows`. `flag` is --question."""
+        self.rows = self.reader.drafted(self.records, self.prefix, flag or task.question or self.usual_question)
+        drafts = _drafts(self.rows)
+        questions = [flag, task.question, *DEFAULT_QUESTIONS]
+        if self.is_ours:
+            if not any(draft.is_verbatim for draft in drafts):
+                questions.insert(0, released_question([draft.example for draft in drafts]))
+            for draft in drafts:
+                draft.is_verbatim = True
+        _mark_task_question(drafts, questions)
+
+        undecided = [draft for draft in drafts if not draft.is_verbatim]
+        for draft, choices in zip(undecided, unprefixed([draft.choices for draft in undecided]), strict=True):
+            draft.choices = choices
 
     @property
     def labelled(self) -> list[Labelled]:
@@ -168,9 +186,11 @@ class DataFile:
         return [row.example for row in self.parsed if isinstance(row, ParsedRow)]
 
     def finish(self, answer_format: str, task: Task) -> None:
+        """Fills in `parsed`, with the choices and the system prompt of `task` where a row has none."""
+        _mark_task_question(_drafts(self.rows), [task.question])
         self.parsed = self.reader.finished(self.rows, answer_format)
         self.rows = []
-        examples = iter(with_shared_question(with_task(self.examples, task, self.is_training)))
+        examples = iter(with_task(self.examples, task, self.is_training))
         for index, row in enumerate(self.parsed):
             if isinstance(row, ParsedRow):
                 self.parsed[index] = replace(row, example=next(examples))
@@ -181,7 +201,7 @@ def _task_for_labelled_rows(training: Sequence[DataFile], saved: Task) -> Task:
     spelled_out = []
     for file in training:
         if not file.labelled:
-            spelled_out += with_shared_question(finish_without_answers(_drafts(file.rows)))
+            spelled_out += [draft.prompt for draft in _drafts(file.rows)]
     task = task_of(spelled_out, saved)
     if task.question is None or task.rows == "unknown":
         return saved
@@ -197,7 +217,7 @@ def prompts_before_tasks(files: Sequence[DataFile], question: str | None) -> lis
         file.draft(question, Task())
         for row in file.labelled:
             ask_labelled_rows([row], question or None, Task())
-        prompts += with_shared_question(finish_without_answers(_drafts(file.rows)))
+        prompts += [draft.prompt for draft in _drafts(file.rows)]
     return prompts
 
 

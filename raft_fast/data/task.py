@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
+from raft_fast.data.overlap import prompt_key
 
 _Value = TypeVar("_Value")
 _PARAGRAPH_BREAK = "\n\n"
@@ -17,60 +18,57 @@ def _only(values: Iterable[_Value]) -> _Value | None:
     return distinct.pop() if len(distinct) == 1 else None
 
 
-def shared_question(rows: Sequence[Example]) -> str | None:
-    """Returns the question that all the rows ask, or the closing paragraphs that they have in common, or None."""
+def released_question(rows: Sequence[Example]) -> str | None:
+    """Returns the task's question as earlier releases stored it: as the closing paragraphs that all rows share.
+
+    Returns None if there are none, or if the rows have a `task_question`.
+    """
+    if not rows or any(row.task_question for row in rows):
+        return None
+    shared = rows[0].question.split(_PARAGRAPH_BREAK)
     if len(rows) == 1:
-        return rows[0].question.rpartition(_PARAGRAPH_BREAK)[2]
-    shared = rows[0].question.split(_PARAGRAPH_BREAK) if rows else []
+        return shared[-1]
     for row in rows:
         paragraphs = row.question.split(_PARAGRAPH_BREAK)
         while shared and paragraphs[-len(shared) :] != shared:
             shared.pop(0)
-        if not shared:
-            return None
     return _PARAGRAPH_BREAK.join(shared) or None
 
 
-def with_shared_question(rows: list[Example]) -> list[Example]:
-    """Marks what one file's questions all end in as the task's question, unless the rows are marked already."""
-    if any(row.task_question for row in rows):
-        return rows
-    question = shared_question(rows)
-    if question is None:
-        return rows
-    return [replace(row, task_question=question) for row in rows]
+def poses(prompt: str, has_images: bool, question: str) -> bool:
+    """Returns whether the prompt asks that question about a text before it, or about images."""
+    return prompt.endswith(_PARAGRAPH_BREAK + question) or (has_images and prompt == question)
+
+
+def _whole_question(rows: Sequence[Example]) -> str | None:
+    """Returns the question that every row asks, unless they are all one row: a task is published, and a row is not."""
+    question = _only(row.question for row in rows)
+    return question if question and len(set(map(prompt_key, rows))) > 1 else None
 
 
 def task_of(training: Sequence[Example], base: Task) -> Task:
     """Returns `base` with the question, the choices and the system prompt that the training rows have in common."""
     asked = [row for row in training if row.task_question]
-    question = _only(row.task_question for row in asked)
+    question = _only(row.task_question for row in asked) if asked else _whole_question(training)
     choices = _only(row.choices for row in training)
     rows = "alike"
     if asked and choices is None:
         choices = _only(row.choices for row in asked)
         rows = "mixed"
-    if asked and (question is None or choices is None):
+    if (asked and question is None) or (question and choices is None):
         rows = "unknown"
     system = _only(row.system for row in training)
     return base.model_copy(update={"question": question, "choices": choices or (), "system": system, "rows": rows})
 
 
-def _asks(row: Example, question: str | None) -> bool:
-    """Returns whether the row was given a question, or has spelled this one out."""
-    if row.task_question:
-        return True
-    return row.question == question or row.question.endswith(f"{_PARAGRAPH_BREAK}{question}")
-
-
 def _takers_of_choices(rows: Sequence[Example], task: Task, is_training: bool) -> set[str]:
-    """Returns the ids of one file's rows that get the task's choices: all that could, or none."""
+    """Returns the ids of the rows that get the task's choices: all of a file's candidates, or none."""
     if not task.choices:
         return set()
     lacking = [row for row in rows if not row.choices]
     if task.rows == "mixed":
-        lacking = [row for row in lacking if _asks(row, task.question)]
-    # The file may be of another task altogether, whose answers these choices would rule out.
+        lacking = [row for row in lacking if row.task_question]
+    # The file may belong to another task. So the choices must cover most of its answers, and in training all.
     n_misfits = sum(bool(row.answer and replace(row, choices=task.choices).choices_problem()) for row in lacking)
     if is_training:
         belongs = n_misfits == 0

@@ -13,11 +13,10 @@ from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import DataConfig, ModelConfig, TrainConfig
 from raft_fast.data.canonical import write_examples
-from raft_fast.data.reading import TEST, Part, open_part, read_data_set, read_examples
+from raft_fast.data.reading import TEST, Part, open_part, read_data_set, read_examples, read_without_answers
 from raft_fast.data.rows import prompts_before_tasks
 from raft_fast.data.task import task_of
 from raft_fast.data.trained import task_in, trained_task
-from raft_fast.data.without_answers import read_without_answers
 from raft_fast.errors import UserError
 from raft_fast.store.recipes import as_yaml
 from raft_fast.store.run_folder import OUTPUTS, RunFolder, run_identity
