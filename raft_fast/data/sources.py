@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -265,11 +265,16 @@ def open_source(path: Path, options: FileOptions) -> Source:
     raise UserError(f"{path}: cannot read the data: there is no such file or folder")
 
 
-def _split_of(record: Record) -> str:
+def split_of(fields: Mapping[str, Any]) -> str:
     """Returns the split that a row's own `split` column names, or "" if it names none."""
-    name = record.fields.get("split")
+    name = fields.get("split")
     name = name.strip() if isinstance(name, str) else ""
     return SPLIT_NAMES.get(name.lower(), name)
+
+
+def are_splits(values: Collection[str]) -> bool:
+    """Returns whether these distinct values of a `split` column divide their rows into splits."""
+    return len(set(values) - {""}) > 1 and not SPLIT_NAMES.keys().isdisjoint(values)
 
 
 def _splits_by_column(records: Iterator[Record], asked: str) -> dict[str, Iterator[Record]]:
@@ -278,9 +283,8 @@ def _splits_by_column(records: Iterator[Record], asked: str) -> dict[str, Iterat
     if not (asked or any("split" in record.fields for record in first)):
         return {"": chain(first, records)}
     rows = [*first, *records]
-    names = sorted({_split_of(row) for row in rows} - {""})
-    is_divided = len(names) > 1 and not SPLIT_NAMES.keys().isdisjoint(names)
-    if not (names and (asked or is_divided)):
+    names = sorted({split_of(row.fields) for row in rows} - {""})
+    if not (names and (asked or are_splits(names))):
         return {"": iter(rows)}
 
     splits: dict[str, list[Record]] = {name: [] for name in names}
@@ -289,8 +293,8 @@ def _splits_by_column(records: Iterator[Record], asked: str) -> dict[str, Iterat
         if row.problem or "split" in row.faults:  # it may belong to any split, so each reports it
             for members in splits.values():
                 members.append(row)
-        elif _split_of(row):
-            splits[_split_of(row)].append(row)
+        elif split_of(row.fields):
+            splits[split_of(row.fields)].append(row)
         else:
             unassigned.append(row.source)
     if unassigned:

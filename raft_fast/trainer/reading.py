@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
@@ -16,6 +16,7 @@ from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.config import DataConfig, ObjectiveConfig, TrainConfig
 from raft_fast.data.in_memory import as_file, is_path
 from raft_fast.data.reading import VALIDATION, Part, read_data_set, report_bad_rows
+from raft_fast.data.sources import are_splits, split_of
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.store import recipes
@@ -73,6 +74,16 @@ def is_trainable(row: Example, config: ObjectiveConfig) -> bool:
     return objective.imitates == "answer" or bool(row.positives)
 
 
+def _of_one_split(stream: Any) -> Iterator[Any]:
+    """Yields the stream's rows. Raises if its `split` column mixes splits, since a chunk can't show which to read."""
+    splits = set()
+    for row in stream:
+        splits.add(split_of(row) if isinstance(row, Mapping) else "")
+        if are_splits(splits):
+            raise UserError(f"a stream mixes rows of the splits {sorted(splits)}; filter it by its 'split' column")
+        yield row
+
+
 def chunks_of(stream: Any) -> Iterator[Any]:
     """Yields a stream's rows as lists; or as `Dataset`s if it has features, such as the names of a `ClassLabel`.
 
@@ -82,7 +93,7 @@ def chunks_of(stream: Any) -> Iterator[Any]:
     if hasattr(stream, "decode") and stream.features is not None:
         stream = stream.with_format(None).decode(False)  # or each image would be compressed a second time
         features = stream.features
-    rows = iter(stream)
+    rows = _of_one_split(stream)
     chunk = list(islice(rows, _CHUNK_ROWS))
     while chunk:
         following = list(islice(rows, _CHUNK_ROWS))

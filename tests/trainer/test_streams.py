@@ -3,6 +3,7 @@
 import pytest
 
 from raft_fast import UserError
+from raft_fast.trainer.reading import chunks_of
 from reference import tiny
 from tests.trainer.test_transformers_trainer import trainer_of
 
@@ -47,3 +48,10 @@ def test_a_class_that_the_first_rows_lack_is_refused(tiny_model):
     trainer = trainer_of(tiny_model("llama"), table.to_iterable_dataset(), {"objective": "sft"}, **IN_ORDER)
     with pytest.raises(UserError, match=r"train_dataset after row 2.*'neutral'"):
         trainer.train()
+
+
+def test_a_stream_that_mixes_training_and_test_rows_is_refused():
+    rows = [{"question": f"Sum {n}?", "answer": "4", "split": "train" if n < 5 else "test"} for n in range(6)]
+    assert list(chunks_of(rows[:5])) == [rows[:2], rows[2:5]]
+    with pytest.raises(UserError, match=r"mixes rows of the splits \['test', 'train'\]"):
+        list(chunks_of(rows))
