@@ -17,7 +17,7 @@ from raft_fast.objectives import OBJECTIVES
 
 RECIPE_NAME = "recipe.yaml"  # the settings of a run, beside the weights that it trained
 
-AttentionBackend = Literal["auto", "flash_attn_3", "flash_attn_4", "flash_attn", "torch_varlen", "sdpa"]
+AttentionBackend = Literal["auto", "flash_attn_3", "flash_attn_4", "flash_attn", "torch_varlen", "blocks", "sdpa"]
 Sharing = Literal["all", "pair", "none"]
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 Quantize = Literal["none", "nf4", "fp8"]

@@ -11,6 +11,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
+from raft_kernels.products import products_as_precise_as
+
 Backend = Literal["auto", "triton", "cublas", "torch"]
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -63,5 +65,5 @@ def running(stage: Literal["tile", "sequences"], backend: str, like: Tensor) -> 
     backend = resolve_backend(backend, like.device)
     if stage == "sequences" and backend == "cublas":
         backend = "triton"  # this stage has no matrix product
-    with torch.cuda.device_of(like), torch.autocast(like.device.type, enabled=False):
+    with torch.cuda.device_of(like), torch.autocast(like.device.type, enabled=False), products_as_precise_as(like):
         yield importlib.import_module(f"raft_kernels.{stage}_{backend}")

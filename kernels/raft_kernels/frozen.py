@@ -30,14 +30,6 @@ class FrozenWeight(Protocol):
         """Returns `grad @ W + addend`. It may overwrite the addend."""
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Returns `total + left @ right`, and may overwrite `total`."""
-    if torch.compiler.is_compiling():
-        # Compiled by torch 2.11, a Function that returns what it changed in place gets a gradient of zero.
-        return total.addmm(left, right)
-    return total.addmm_(left, right)
-
-
 class PlainWeight:
     """The product adds itself to LoRA's term, so that their sum is rounded once."""
 
@@ -54,14 +46,14 @@ class PlainWeight:
         if addend is None:
             return nn.functional.linear(x, self.matrix(x.dtype), bias)
         total = nn.functional.linear(addend.left, addend.right.T, bias)
-        return add_product(total, x, self.matrix(x.dtype).T)
+        return total.addmm_(x, self.matrix(x.dtype).T)
 
     def backward(self, grad: Tensor, addend: LowRank | Tensor | None = None) -> Tensor:
         if addend is None:
             return grad @ self.matrix(grad.dtype)
         if isinstance(addend, LowRank):
             addend = addend.left @ addend.right
-        return add_product(addend, grad, self.matrix(grad.dtype))
+        return addend.addmm_(grad, self.matrix(grad.dtype))
 
 
 class NF4Weight(PlainWeight):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raft_kernels.fp8 import FP8Rows
-from raft_kernels.frozen import FrozenWeight, LowRank, add_product
+from raft_kernels.frozen import FrozenWeight, LowRank
 from raft_kernels.products import float32_product
 
 _ALIGNMENT_BYTES = 16  # of a row, for cuBLAS's fast kernels; rank 4 in bf16 has 8
@@ -94,7 +94,7 @@ class _LoraLinears(torch.autograd.Function):
         lora_input, low_rank, a, *bs = ctx.saved_tensors
         grad_low_rank = grad_outputs[0] @ bs[0]
         for grad_output, b in zip(grad_outputs[1:], bs[1:], strict=True):
-            grad_low_rank = add_product(grad_low_rank, grad_output, b)
+            grad_low_rank.addmm_(grad_output, b)
 
         grad_x = None
         grad_dropped = None

@@ -1,6 +1,6 @@
 """RMSNorm in one Triton kernel each way, which also adds to the residual stream and can write its output in FP8."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from raft_kernels.fp8 import FP8Rows
 from raft_kernels.fp8_triton import empty_rows, scale_of, to_e4m3
+from raft_kernels.layers_torch import Normed
 
 _BLOCK_ELEMENTS = 4096  # narrow rows, such as a head's, go several to a program
 
@@ -133,12 +134,6 @@ class _RMSNorm(torch.autograd.Function):
                 grad_weight = unit.mul_(grad_output).flatten(0, -2).sum(0)
         grad_update = grad_input if ctx.has_update else None
         return grad_input, grad_update, grad_weight, None, None, None
-
-
-class Normed(NamedTuple):
-    output: Tensor
-    stream: Tensor  # go on with this one, so that the backward kernel adds the stream's two gradients
-    fp8: FP8Rows | None = None  # the output in FP8
 
 
 def rms_norm(

@@ -44,7 +44,7 @@ def _asked_for(config: Execution) -> dict[str, str]:
 
 
 def _available(part: str, asked: str, family: Family, dtype: torch.dtype, ranks: Ranks) -> list[str]:
-    """Returns the part's kernels that can run on every rank, and logs why the others cannot."""
+    """Returns the part's kernels that can run on every rank, and logs why the faster ones cannot."""
     is_named = asked != "auto"
     names = [asked] if is_named else [name for name in FAST_PATHS[part] if name != "compiled"]
     available = []
@@ -56,7 +56,7 @@ def _available(part: str, asked: str, family: Family, dtype: torch.dtype, ranks:
             available.append(name)
         elif is_named:
             raise UserError(f"{_flag(part, name)} cannot run: {reason}")
-        else:
+        elif not available:
             by_reason[reason].append(name)
     for reason, dropped in by_reason.items():
         logger.info("%s: falling back from %s: %s", part, ", ".join(dropped), reason)

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
+from raft_fast.model.block_attention import block_attention
 
 
 class _Package(NamedTuple):
@@ -103,6 +104,8 @@ def flash_attention(
         # Set for equal heads, it would run the forward pass on FlashAttention and the backward pass on cuDNN.
         if has_keyword and query.shape[1] != key.shape[1]:
             options["enable_gqa"] = True
+        if window == (-1, -1):  # this would select cuDNN, which builds a plan for each new shape
+            window = lengths.longest_keys, lengths.longest_keys
         return function(*states, *lengths, scale=scoring.scale, window_size=window, **options)
     if scoring.window:
         options["window_size"] = window
@@ -210,6 +213,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, backen
 
     A segment's keys are its own sequence's, in order, so a sliding window over them is that sequence's window.
     """
+    if backend == "blocks":
+        return block_attention(query, key, value, batch, scoring.scale, scoring.window)
     if len(batch.key_rows) > len(key):
         key = gather_rows(key, batch.key_rows)
         value = gather_rows(value, batch.key_rows)
@@ -226,7 +231,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, backen
     return torch.cat(outputs)
 
 
-@torch.compiler.disable  # the segments change with every batch
 def tree_attention(
     module: nn.Module,
     query: Tensor,

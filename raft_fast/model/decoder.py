@@ -4,6 +4,7 @@ It replaces the forward pass of the layer classes that a family names. Its activ
 """
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,60 +18,98 @@ from raft_fast.model import attention
 from raft_fast.model.frozen import FP8Linear, fp8_weights, frozen_weights
 from raft_fast.model.lora import JoinedMatrices, base_of, loras_of, project
 from raft_fast.patches import Patches
-from raft_kernels import fp8_triton, rotary, swiglu
+from raft_kernels import layers_torch
+from raft_kernels.fp8 import FP8Rows
+from raft_kernels.layers_torch import Normed
 from raft_kernels.lora import Lora
-from raft_kernels.mlp import MLP, MOST_LORA_RANKS, join_mlp, lora_mlp
-from raft_kernels.rms_norm import Normed, rms_norm
 
 logger = logging.getLogger(__name__)
 
 
-class TritonOps:
-    """The layer's element-wise parts, in our kernels."""
+class TorchOps:
+    """The layer's element-wise parts, in PyTorch."""
 
-    fuses_mlp = True  # SwiGLU's kernels also do the MLP's LoRA
+    fuses_mlp = False  # whether SwiGLU's kernels also do the MLP's LoRA
+    quantize_rows: Callable[[Tensor], FP8Rows] | None = None  # for FP8 weights, in place of their own
 
     def __init__(self, norm_offset: float) -> None:
         self.norm_offset = norm_offset
+        self.rms_norm: Callable[..., Tensor] = layers_torch.rms_norm
+        self.rope: Callable[..., tuple[Tensor, Tensor]] = layers_torch.rotate
+        self.swiglu: Callable[..., Tensor] = layers_torch.swiglu
 
     def norm(self, module: Any, stream: Tensor, update: Tensor | None = None, with_fp8: bool = False) -> Normed:
         """Adds `update` to the residual stream, if it is given, and normalises the sum."""
-        return rms_norm(stream, module.weight, _epsilon(module), self.norm_offset, update, with_fp8)
-
-    def rope(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        return rotary.rotate(query, key, cos, sin)
-
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return swiglu.swiglu(gate, up)
+        if update is not None:
+            stream = stream + update
+        return Normed(self.rms_norm(stream, module.weight, _epsilon(module), self.norm_offset), stream)
 
 
-class LigerOps(TritonOps):
+class CompiledOps(TorchOps):
+    """The same through `torch.compile`, which makes one pass over memory of each."""
+
+    def __init__(self, norm_offset: float) -> None:
+        super().__init__(norm_offset)
+        self.rms_norm = _compiled(self.rms_norm)
+        self.rope = _compiled(self.rope)
+        self.swiglu = _compiled(self.swiglu)
+
+
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns the function compiled once for all numbers of tokens."""
+    compiled = torch.compile(function, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        if not torch.is_grad_enabled():  # scoring is too short to repay a compilation of its own
+            return function(*arguments)
+        for argument in arguments:
+            if torch.is_tensor(argument) and argument.ndim > 1:
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call
+
+
+class TritonOps(TorchOps):
+    """The same in our kernels."""
+
+    fuses_mlp = True
+
+    def __init__(self, norm_offset: float) -> None:
+        from raft_kernels import fp8_triton, rms_norm, rotary, swiglu  # here, since they import Triton
+
+        super().__init__(norm_offset)
+        self.rope = rotary.rotate
+        self.swiglu = swiglu.swiglu
+        self.quantize_rows = fp8_triton.quantize_rows
+        self._add_and_norm = rms_norm.rms_norm
+
+    def norm(self, module: Any, stream: Tensor, update: Tensor | None = None, with_fp8: bool = False) -> Normed:
+        return self._add_and_norm(stream, module.weight, _epsilon(module), self.norm_offset, update, with_fp8)
+
+
+class LigerOps(TorchOps):
     """The same in Liger's kernels, for this model alone. Liger's own patches would change every model."""
-
-    fuses_mlp = False
 
     def __init__(self, norm_offset: float) -> None:
         from liger_kernel import ops
 
         super().__init__(norm_offset)
+        self.rms_norm = self._rms_norm
+        self.rope = self._rope
+        self.swiglu = ops.LigerSiLUMulFunction.apply
         self._ops = ops
 
-    def norm(self, module: Any, stream: Tensor, update: Tensor | None = None, with_fp8: bool = False) -> Normed:
-        if update is not None:
-            stream = stream + update
-        rounding = "gemma" if self.norm_offset else "llama"
+    def _rms_norm(self, stream: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
+        rounding = "gemma" if offset else "llama"
         in_place = False  # the incoming gradient can be the residual stream's too
-        norm = self._ops.LigerRMSNormFunction.apply
-        return Normed(norm(stream, module.weight, _epsilon(module), self.norm_offset, rounding, in_place), stream)
+        return self._ops.LigerRMSNormFunction.apply(stream, weight, epsilon, offset, rounding, in_place)
 
-    def rope(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def _rope(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         query = query.transpose(0, 1)[None]
         key = key.transpose(0, 1)[None]
         query, key = self._ops.LigerRopeFunction.apply(query, key, cos[None], sin[None])
         return query.squeeze(0).transpose(0, 1), key.squeeze(0).transpose(0, 1)
-
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self._ops.LigerSiLUMulFunction.apply(gate, up)
 
 
 def _epsilon(norm: Any) -> float:
@@ -80,7 +119,7 @@ def _epsilon(norm: Any) -> float:
 class DecoderLayer:
     """One stock layer's forward pass on a `PackedBatch`."""
 
-    def __init__(self, layer: Any, family: Family, ops: TritonOps, matrices: JoinedMatrices) -> None:
+    def __init__(self, layer: Any, family: Family, ops: TorchOps, matrices: JoinedMatrices) -> None:
         self.layer = layer
         self.family = family
         self.ops = ops
@@ -159,6 +198,8 @@ class DecoderLayer:
         is_swiglu = isinstance(activation, nn.SiLU | SiLUActivation)
 
         if is_swiglu and self.ops.fuses_mlp:
+            from raft_kernels.mlp import lora_mlp
+
             fused = self.matrices.get(module, lambda: _fused_mlp(gate_and_up, module.down_proj, x.output.dtype))
             if fused is not None:
                 return lora_mlp(x.output, fused, x.fp8)
@@ -170,8 +211,10 @@ class DecoderLayer:
         return output
 
 
-def _fused_mlp(gate_and_up: tuple[Any, ...], down: Any, dtype: torch.dtype) -> MLP | None:
+def _fused_mlp(gate_and_up: tuple[Any, ...], down: Any, dtype: torch.dtype) -> Any:
     """Returns the MLP for `lora_mlp`. Returns None if it has no adapter, or one that the kernels cannot compute."""
+    from raft_kernels.mlp import MOST_LORA_RANKS, join_mlp
+
     weights = frozen_weights([base_of(layer) for layer in gate_and_up])
     down_weights = frozen_weights([base_of(down)])
     if weights is None or down_weights is None:
@@ -195,11 +238,11 @@ def _can_replace(layer: nn.Module, family: Family) -> bool:
     return type(layer).__name__ in family.layer_classes and not has_dropout
 
 
-def _output_of_norm(ops: TritonOps, module: nn.Module, x: Tensor) -> Tensor:
-    return ops.norm(module, x).output
+def _output_of_norm(ops: TorchOps, module: nn.Module, x: Tensor) -> Tensor:
+    return ops.norm(module, x.flatten(0, -2)).output.view_as(x)
 
 
-def replace_layers(decoder: Any, family: Family, ops: TritonOps, matrices: JoinedMatrices, patches: Patches) -> None:
+def replace_layers(decoder: Any, family: Family, ops: TorchOps, matrices: JoinedMatrices, patches: Patches) -> None:
     """Runs the decoder's layers as `DecoderLayer`s. A layer of any other class keeps its own forward pass."""
     layers = [layer for layer in getattr(decoder, "layers", ()) if _can_replace(layer, family)]
     if not layers:
@@ -208,5 +251,6 @@ def replace_layers(decoder: Any, family: Family, ops: TritonOps, matrices: Joine
     for layer in layers:
         patches.set(layer, "forward", DecoderLayer(layer, family, ops, matrices))
     patches.set(decoder.norm, "forward", partial(_output_of_norm, ops, decoder.norm))
-    for weight in fp8_weights(decoder):  # on a GPU they use this kernel already
-        patches.set(weight, "quantize_rows", fp8_triton.quantize_rows)
+    if ops.quantize_rows:  # on a GPU they use that kernel already
+        for weight in fp8_weights(decoder):
+            patches.set(weight, "quantize_rows", ops.quantize_rows)

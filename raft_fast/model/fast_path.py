@@ -4,6 +4,8 @@ Choosing, checking, timing and logging all read the table `FAST_PATHS`.
 """
 
 import importlib
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,9 +17,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
 from raft_fast.model.attention import tree_attention, vision_attention, why_no_flash_attention
+from raft_fast.model.block_attention import why_no_blocks
+from raft_fast.model.decoder import CompiledOps, LigerOps, TorchOps, TritonOps, replace_layers
 from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.patches import Patches
 from raft_kernels.backends import why_no_triton
@@ -44,49 +47,13 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-class _Opaque:
-    """Hides a frozen dataclass from torch 2.11's compiler, which would compile again for each length of its tuples."""
-
-    def __init__(self, batch: PackedBatch) -> None:
-        vars(self).update(vars(batch))
-
-
-def _compiled(layer: nn.Module) -> Any:
-    """Returns the layer's compiled forward pass. All layers and lengths share one compilation, without attention."""
-    stock = layer.forward
-    compiled = torch.compile(stock, dynamic=True)
-
-    def forward(*arguments: Any, **keywords: Any) -> Any:
-        if not torch.is_grad_enabled():  # scoring is too short to repay a compilation of its own
-            return stock(*arguments, **keywords)
-        keywords["packed_batch"] = _Opaque(keywords["packed_batch"])
-        # With duck shapes, a first length that happened to equal a width would be taken to equal it always.
-        with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            return compiled(*arguments, **keywords)
-
-    return forward
-
-
-def _use_compiler(model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
-    for layer in layers_of(model.get_decoder()):
-        patches.set(layer, "forward", _compiled(layer))
-
-
-def _use_triton(model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
-    from raft_fast.model import decoder  # here, since it imports Triton
-
-    decoder.replace_layers(model.get_decoder(), family, decoder.TritonOps(family.norm_offset), matrices, patches)
-
-
-def _use_liger(model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
-    from raft_fast.model import decoder
-
-    decoder.replace_layers(model.get_decoder(), family, decoder.LigerOps(family.norm_offset), matrices, patches)
+def _use_layer(ops: type[TorchOps], model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
+    replace_layers(model.get_decoder(), family, ops(family.norm_offset), matrices, patches)
 
 
 def register_vision_attention(backend: str) -> str | None:
     """Returns the name under which a vision encoder finds that build of FlashAttention, or None for SDPA."""
-    if backend == "sdpa":
+    if backend in ("sdpa", "blocks"):
         return None
     name = f"raft_fast_flash_vision_{backend}"  # transformers passes the windows only to a name with "flash" in it
     AttentionInterface.register(name, partial(vision_attention, backend))
@@ -103,10 +70,14 @@ def _why_no_triton(family: Family, dtype: torch.dtype, device: torch.device, is_
     return why_no_triton(device, may_interpret=is_named)
 
 
-def _why_no_triton_layers(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
+def _why_not_our_layer(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
     if not family.layer_classes and not is_named:
         return "the model's family names no layer class that we may replace"
-    return why_no_triton(device, may_interpret=is_named)
+    return None
+
+
+def _why_no_triton_layers(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
+    return _why_not_our_layer(family, dtype, device, is_named) or why_no_triton(device, may_interpret=is_named)
 
 
 def _why_no_liger(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
@@ -118,6 +89,15 @@ def _why_no_liger(family: Family, dtype: torch.dtype, device: torch.device, is_n
     except Exception as error:  # a release for another torch or Triton fails in many ways
         return f"it does not import: {type(error).__name__}: {error}"
     return None
+
+
+def _why_no_compiler(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
+    if device.type != "cpu" and not is_named:
+        return "a GPU compiles only with --compile"
+    compiler = os.environ.get("CXX", "g++")  # as torch.compile finds it
+    if device.type == "cpu" and not shutil.which(compiler):
+        return f"there is no C++ compiler, {compiler}"
+    return _why_not_our_layer(family, dtype, device, is_named)
 
 
 def _flash(backend: str) -> FastPath:
@@ -135,6 +115,7 @@ FAST_PATHS = {
         "flash_attn_4": _flash("flash_attn_4"),
         "flash_attn": _flash("flash_attn"),
         "torch_varlen": _flash("torch_varlen"),
+        "blocks": FastPath(why_no_blocks, partial(_use_attention, "blocks")),
         "sdpa": FastPath(_runs_anywhere, partial(_use_attention, "sdpa")),
     },
     "loss": {
@@ -143,9 +124,10 @@ FAST_PATHS = {
         "torch": FastPath(_runs_anywhere),
     },
     "layers": {
-        "compiled": FastPath(_runs_anywhere, _use_compiler),  # only with --compile
-        "triton": FastPath(_why_no_triton_layers, _use_triton),
-        "liger": FastPath(_why_no_liger, _use_liger),
+        "triton": FastPath(_why_no_triton_layers, partial(_use_layer, TritonOps)),
+        "liger": FastPath(_why_no_liger, partial(_use_layer, LigerOps)),
+        "compiled": FastPath(_why_no_compiler, partial(_use_layer, CompiledOps)),
+        "torch": FastPath(_why_not_our_layer, partial(_use_layer, TorchOps)),
         "stock": FastPath(_runs_anywhere),
     },
 }
@@ -161,9 +143,6 @@ def switch_on(model: Any, family: Family, kernels: Kernels, patches: Patches, ma
 
 
 def recompute(layers: list[nn.Module], patches: Patches) -> None:
-    """Puts those layers under gradient checkpointing.
-
-    transformers' own is for all layers or none, and would enclose the compilation.
-    """
+    """Puts those layers under gradient checkpointing. transformers' own is for all layers or none."""
     for layer in layers:
         patches.set(layer, "forward", partial(checkpoint, layer.forward, use_reentrant=False))

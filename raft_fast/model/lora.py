@@ -5,7 +5,6 @@ What those products cannot do exactly, such as a merged adapter or DoRA, goes th
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ class JoinedMatrices:
 
     def get(self, key: Hashable, join: Callable[[], Any]) -> Any:
         """Returns what `join` gives: a `Projection`, an `MLP` or None."""
-        if torch.compiler.is_compiling() or self._kept is None or not torch.is_grad_enabled():
+        if self._kept is None or not torch.is_grad_enabled():
             return join()
         if key not in self._kept:
             self._kept[key] = self._detached(join())
@@ -162,4 +161,4 @@ def fuse_lora(model: nn.Module, patches: Patches, matrices: JoinedMatrices | Non
 
     for layer in model.modules():
         if _is_lora(layer):
-            patches.set(layer, "forward", MethodType(forward, layer))  # a partial would be compiled for each layer
+            patches.set(layer, "forward", partial(forward, layer))

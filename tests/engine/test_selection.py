@@ -12,9 +12,9 @@ from raft_fast.config import Execution, TrainConfig
 from raft_fast.engine.selection import choose_kernels, find_candidates
 from raft_fast.engine.self_check import Trial
 from raft_fast.errors import UserError
-from raft_fast.model import attention, decoder, fast_path
+from raft_fast.model import attention, fast_path
 from raft_fast.model.fast_path import Kernels
-from raft_kernels import mlp
+from raft_kernels import mlp, rms_norm
 from reference import tiny
 from tests.model.test_attention import MODULES, documented_flash_attn, family_with, use_stand_ins
 
@@ -172,11 +172,11 @@ def test_the_check_finds_a_kernel_that(settings, monkeypatch, fault):
     config = TrainConfig(**settings)
     inputs = read_inputs(config)
     trial = Trial(inputs.encoder, inputs.training[:1], config, torch.device("cpu"))
-    is_nan, right = "NaN" in fault, decoder.rms_norm
+    is_nan, right = "NaN" in fault, rms_norm.rms_norm
     if is_nan:
         trial._stock_errors += torch.inf
     wrong = torch.nan if is_nan else 1.0
-    monkeypatch.setattr(decoder, "rms_norm", lambda x, weight, *rest: right(x, torch.full_like(weight, wrong), *rest))
+    monkeypatch.setattr(rms_norm, "rms_norm", lambda x, weight, *rest: right(x, torch.full_like(weight, wrong), *rest))
     with pytest.raises(UserError, match="gradients differ"):
         trial.check(Kernels(layers="triton"))
 

@@ -1,12 +1,16 @@
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from raft_fast.batch.tree import pack
-from raft_fast.model import attention
-from raft_fast.model.attention import tree_attention, why_no_flash_attention
+from raft_fast.model import attention, block_attention
+from raft_fast.model.attention import tree_attention
+from raft_fast.model.fast_path import FAST_PATHS
 from reference.loss import relative_error
 from tests.batch.test_tree import sequence
 
@@ -108,7 +112,7 @@ def family_with(has_softcap, head_size=128):
 
 def skip_unless_it_runs(backend, device, has_softcap):
     arguments = family_with(has_softcap), torch.bfloat16, torch.device(device), True
-    if backend != "sdpa" and (reason := why_no_flash_attention(backend, *arguments)):
+    if reason := FAST_PATHS["attention"][backend].why_unavailable(*arguments):
         pytest.skip(reason)
 
 
@@ -119,13 +123,13 @@ MODULES = {
 }
 OPTIONS = [{}, {"sliding_window": 50}, {"sliding_window": 200, "softcap": 2.0}]
 CASES = [(backend, options) for backend in ("sdpa", *MODULES) for options in OPTIONS]
-CASES += [("torch_varlen", options) for options in OPTIONS[:2]]
+CASES += [(backend, options) for backend in ("torch_varlen", "blocks") for options in OPTIONS[:2]]
 
 
 @pytest.mark.parametrize("sharing", ["all", "none"])
 @pytest.mark.parametrize(("backend", "options"), CASES)
 def test_attention_matches_a_dense_mask(backend, options, sharing, monkeypatch):
-    """SDPA really runs. Of the others, the call runs on a stand-in."""
+    """SDPA and the blocks really run. Of the others, the call runs on a stand-in."""
     use_stand_ins(monkeypatch)
     batch = pack(SEQUENCES, sharing)
     results = packed(backend, batch, states(batch), **options), dense(batch, states(batch), **options)
@@ -133,12 +137,36 @@ def test_attention_matches_a_dense_mask(backend, options, sharing, monkeypatch):
         assert relative_error(ours, plain) < 1e-5
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("backend", "options"), CASES)
-def test_attention_on_cuda_errs_at_most_twice_as_much_as_eager_bf16(backend, options):
-    skip_unless_it_runs(backend, "cuda", "softcap" in options)
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=14), min_size=1, max_size=12),
+    st.sampled_from([1, 4, 1000]),
+)
+def test_blocks_match_a_dense_mask_on_any_tree_with_weights_kept_or_not(paths, window):
+    batch = pack([sequence(path[:1], path[1:]) for path in paths], "all")
+    with mock.patch.multiple(block_attention, _BLOCK_TOKENS=5, _KEY_MULTIPLE=4, _MOST_KEPT_KEYS=8):
+        results = packed("blocks", batch, states(batch), sliding_window=window)
+    for ours, plain in zip(results, dense(batch, states(batch), window), strict=True):
+        torch.testing.assert_close(ours, plain, atol=2e-5, rtol=1e-5)
+
+
+def test_what_blocks_keep_for_a_token_does_not_grow_with_a_long_sequence():
+    def kept_bytes(length):
+        batch, saved = pack([sequence([0], [1] * length)], "all"), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
+            tree_attention(None, *states(batch), None, packed_batch=batch, attention_backend="blocks")
+        return sum(saved)
+
+    assert kept_bytes(2000) < 2 * kept_bytes(1000)
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "options"),
+    [pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in CASES] + [("cpu", *case) for case in CASES[-2:]],
+)
+def test_attention_errs_at_most_twice_as_much_as_eager_bf16(device, backend, options):
+    skip_unless_it_runs(backend, device, "softcap" in options)
     batch = pack(SEQUENCES, "all")
-    ours = packed(backend, batch.to(torch.device("cuda")), states(batch, "cuda", torch.bfloat16), **options)
+    ours = packed(backend, batch.to(torch.device(device)), states(batch, device, torch.bfloat16), **options)
     eager, exact = dense(batch, states(batch, dtype=torch.bfloat16), **options), dense(batch, states(batch), **options)
     for result, rounded, truth in zip(ours, eager, exact, strict=True):
         assert relative_error(result, truth) <= 2 * relative_error(rounded, truth)
@@ -150,6 +178,13 @@ def test_torchs_varlen_call_is_told_of_grouped_heads_only_where_there_are_some(m
     monkeypatch.setattr(attention, "_torch_varlen", lambda: (lambda *_, scale, window_size, **rest: rest, True))
     states, lengths = [torch.zeros(3, heads, 8) for heads in (6, kv_heads, kv_heads)], attention.Lengths(*[None] * 4)
     assert attention.flash_attention("torch_varlen", *states, lengths, attention.Scoring(1.0)) == expected
+
+
+def test_torchs_varlen_call_always_gets_a_window_since_none_would_select_cudnn(monkeypatch):
+    monkeypatch.setattr(attention, "_torch_varlen", lambda: (lambda *_, scale, window_size: window_size, False))
+    states, lengths = [torch.zeros(3, 2, 8)] * 3, attention.Lengths(None, None, 200, 200)
+    scoring = attention.Scoring(1.0, is_causal=False)
+    assert attention.flash_attention("torch_varlen", *states, lengths, scoring) == (200, 200)
 
 
 def test_off_the_cpu_sdpa_gets_repeated_keys_and_the_same_result(monkeypatch):

@@ -11,7 +11,7 @@ from raft_fast.batch.tokenize import TokenSequence
 from raft_fast.batch.tree import pack
 from raft_fast.families import packed_families
 from raft_fast.families.llama import Llama
-from raft_fast.model.decoder import TritonOps, replace_layers
+from raft_fast.model.decoder import TorchOps, TritonOps, replace_layers
 from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.patches import Patches
 from reference.loss import DEVICE, relative_error
@@ -56,8 +56,8 @@ def test_bf16_errs_no_more_than_peft_under_autocast_and_gradients_are_float32(de
     assert all(not torch.equal(gradient, gradient.bfloat16().float()) for gradient in ours[2:])
 
 
-def decoders(family="qwen2", adapter="default", change=None, **options):
-    """A stock decoder with peft's layers, and a copy with our layer and its Triton kernels."""
+def decoders(family="qwen2", adapter="default", change=None, ops=TritonOps, **options):
+    """A stock decoder with peft's layers, and a copy with our layer on those `ops`."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = AutoConfig.for_model(
@@ -72,7 +72,7 @@ def decoders(family="qwen2", adapter="default", change=None, **options):
     fused.matrices = JoinedMatrices()
     fuse_lora(fused, Patches(), fused.matrices)
     its_family = object.__new__(packed_families().get(family, Llama))  # without a tokenizer
-    replace_layers(fused.get_base_model(), its_family, TritonOps(0.0), fused.matrices, Patches())
+    replace_layers(fused.get_base_model(), its_family, ops(0.0), fused.matrices, Patches())
     return stock, fused
 
 
@@ -135,6 +135,11 @@ def test_the_triton_layers_give_pefts_result_fused_or_not(name):
     settings, expected = LAYER_CASES[name]
     names = assert_same_results(*decoders(**settings))
     assert (names["_LoraMLP"], names["_SwiGLU"], names["_LoraLinears"]) == expected
+
+
+@pytest.mark.parametrize("name", ["the default", "every weight trains", "one product for gate and up", "dropout"])
+def test_the_torch_layers_give_pefts_result(name):
+    assert assert_same_results(*decoders(ops=TorchOps, **LAYER_CASES[name][0]))["_RMSNorm"] == 3
 
 
 def test_a_disabled_adapter_is_left_out_and_comes_back():

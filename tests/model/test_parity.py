@@ -108,6 +108,14 @@ def test_the_triton_kernels_give_the_same_step(tiny_model, tmp_path, family):
     assert len(used) == (2 if family in ("gemma2", "qwen3_vl_moe") else 3)  # their MLPs are of other kinds
 
 
+@pytest.mark.parametrize("family", [*MAIN_FAMILIES, *N_LINEARS])
+def test_a_cpus_kernels_give_the_same_step(tiny_model, tmp_path, family):
+    data, folders = tiny.write_rows(tmp_path, tiny.rows(IMAGES[int("vl" in family)])), tiny_model(family)
+    kernels = Kernels("sdpa" if family == "gemma2" else "blocks", layers="torch")
+    fast = fast_step(folders, data, beta=30.0, kernels=kernels, checkpointed=int(family == "llama"))
+    assert_same_step(fast, plain_step(folders, data, 30.0), 2 * N_LINEARS.get(family, 7) * 2)
+
+
 def test_qwen2_5_vl_with_its_real_processor(tmp_path, real_inputs):
     processor = transformers.AutoProcessor.from_pretrained(real_inputs / "qwen2_5_vl_processor")
     model = tiny.save_model("qwen2_5_vl", tmp_path / "model", processor)
@@ -204,13 +212,14 @@ def test_qwens_patch_embedding_runs_as_a_product(tiny_model, tmp_path, monkeypat
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "qwen2_5_vl"])
 @pytest.mark.parametrize(
     ("device", "attention"),
-    [("cpu", "sdpa")] + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in get_args(AttentionBackend)[1:]],
+    [("cpu", "sdpa"), ("cpu", "blocks")]
+    + [pytest.param("cuda", name, marks=pytest.mark.gpu) for name in get_args(AttentionBackend)[1:]],
 )
 def test_bf16_errs_at_most_twice_as_much_as_the_plain_passes_in_bf16(tiny_model, tmp_path, family, device, attention):
     skip_unless_it_runs(attention, device, has_softcap=family == "gemma2")
     data, folders = tiny.write_rows(tmp_path, tiny.rows(IMAGES[2 if "vl" in family else 0])), tiny_model(family)
     exact = plain_step(folders, data, 1.0)[1]
-    kernels = Kernels(attention, *(("cublas", "triton") if device == "cuda" else ()))
+    kernels = Kernels(attention, *(("cublas", "triton") if device == "cuda" else ("torch", "torch")))
     fast = fast_step(folders, data, torch.bfloat16, kernels, device, beta=1.0)[1]
     rounded = plain_step(folders, data, 1.0, torch.bfloat16)[1]
 

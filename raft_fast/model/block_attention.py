@@ -1,0 +1,141 @@
+"""Tree attention on a CPU: blocks of consecutive tokens, each in one masked product against the keys that it sees.
+
+SDPA needs a call for each segment, and its backward pass in bf16 is slow on a CPU. A block's scores stay in the cache,
+and few shapes occur, so oneDNN reuses its code.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from raft_fast.batch.tree import PackedBatch
+from raft_fast.families.base import Family
+from raft_kernels.products import cpu_has_bfloat16, products_as_precise_as
+
+_BLOCK_TOKENS = 96
+_KEY_MULTIPLE = 16
+_MOST_KEPT_KEYS = 640  # a block that sees more computes its softmax again in the backward pass, so memory stays linear
+
+
+def why_no_blocks(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
+    """Returns why this attention cannot run the model here, or None if it can."""
+    if device.type != "cpu":
+        return "it is for a CPU"
+    if family.softcaps()[0]:
+        return "it has no soft cap"
+    if not is_named and not (dtype == torch.bfloat16 and cpu_has_bfloat16()):
+        return "it is faster than SDPA only in native bfloat16"
+    return None
+
+
+class _Block(NamedTuple):
+    rows: slice  # its B tokens
+    key_rows: Tensor  # [K] the tokens that any of them sees, and padding
+    mask: Tensor  # [B, 1, K] 0 where a token sees a key, and else -inf
+
+
+@functools.lru_cache(maxsize=2)  # all layers share them: those with a window, and those without
+def _blocks(
+    paths: Tensor, query_lengths: tuple[int, ...], key_lengths: tuple[int, ...], window: int | None
+) -> list[_Block]:
+    """The tree is laid out depth first, so a token is seen by itself and by all rows up to the end of its subtree."""
+    n_tokens = sum(query_lengths)
+    rows = torch.arange(n_tokens)
+    subtree_ends = torch.empty_like(rows)
+    depths = torch.empty_like(rows)
+    for path in paths.split(key_lengths):
+        subtree_ends[path] = path[-1] + 1
+        depths[path] = rows[: len(path)]
+
+    blocks = []
+    for start in range(0, n_tokens, _BLOCK_TOKENS):
+        own = slice(start, start + _BLOCK_TOKENS)
+        queries = rows[own, None]
+        keys = (subtree_ends[: own.stop] > start).nonzero()[:, 0]
+        sees = (keys <= queries) & (queries < subtree_ends[keys])
+        if window:
+            sees &= depths[queries] - depths[keys] < window
+        is_seen = sees.any(0)
+        padding = (0, -int(is_seen.sum()) % _KEY_MULTIPLE)
+        keys = nn.functional.pad(keys[is_seen], padding)
+        sees = nn.functional.pad(sees[:, is_seen], padding)
+        blocks.append(_Block(own, keys, torch.where(sees[:, None], 0.0, -torch.inf)))
+    return blocks
+
+
+def _by_key_head(states: Tensor, n_key_heads: int) -> Tensor:
+    """[T, heads, D] -> [key heads, T, heads that share each, D]."""
+    return states.unflatten(1, (n_key_heads, -1)).transpose(0, 1)
+
+
+def _of_block(states: Tensor, block: _Block) -> Tensor:
+    """Returns [key heads, B * heads that share each, D]: those heads run as one head's queries."""
+    return states[:, block.rows].flatten(1, 2)
+
+
+def _weights(queries: Tensor, keys: Tensor, block: _Block, scale: float) -> Tensor:
+    """Returns the block's softmax [key heads, queries, K]. Its scores are float32, as FlashAttention's are."""
+    with products_as_precise_as(queries):
+        scores = torch.bmm(queries.float(), keys.float().mT)
+    by_token = scores.unflatten(1, (len(block.mask), -1))
+    torch.add(block.mask, by_token, alpha=scale, out=by_token)
+    return scores.softmax(-1).to(queries.dtype)
+
+
+class _BlockAttention(torch.autograd.Function):
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[_Block], scale: float) -> Tensor:
+        n_key_heads = key.shape[1]
+        queries = _by_key_head(query, n_key_heads).contiguous()
+        keys = key.transpose(0, 1).contiguous()
+        values = value.transpose(0, 1).contiguous()
+        output = query.new_empty(query.shape)
+        outputs = _by_key_head(output, n_key_heads)
+        kept = []
+        for block in blocks:
+            weights = _weights(_of_block(queries, block), keys.index_select(1, block.key_rows), block, scale)
+            attended = torch.bmm(weights, values.index_select(1, block.key_rows))
+            outputs[:, block.rows] = attended.unflatten(1, (len(block.mask), -1))
+            kept.append(weights if len(block.key_rows) <= _MOST_KEPT_KEYS else None)
+        ctx.save_for_backward(queries, keys, values, *kept)
+        ctx.blocks = blocks
+        ctx.scale = scale
+        return output
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, *kept = ctx.saved_tensors
+        n_key_heads = len(keys)
+        grad_query = grad_output.new_empty(grad_output.shape)
+        grad_queries = _by_key_head(grad_query, n_key_heads)
+        grad_outputs = _by_key_head(grad_output, n_key_heads)
+        # A shared prefix's gradients are summed in float32, or the reasoning term would be lost.
+        grad_keys = torch.zeros_like(keys, dtype=torch.float32)
+        grad_values = torch.zeros_like(values, dtype=torch.float32)
+        for block, weights in zip(ctx.blocks, kept, strict=True):
+            own_queries = _of_block(queries, block)
+            own_grad = _of_block(grad_outputs, block)
+            seen_keys = keys.index_select(1, block.key_rows)
+            if weights is None:
+                weights = _weights(own_queries, seen_keys, block, ctx.scale)
+            grad_weights = torch.bmm(own_grad, values.index_select(1, block.key_rows).mT)
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_queries[:, block.rows] = torch.bmm(grad_scores, seen_keys).unflatten(1, (len(block.mask), -1))
+            grad_keys.index_add_(1, block.key_rows, torch.bmm(grad_scores.mT, own_queries).float())
+            grad_values.index_add_(1, block.key_rows, torch.bmm(weights.mT, own_grad).float())
+        grad_key = grad_keys.mul_(ctx.scale).transpose(0, 1).to(keys.dtype)
+        grad_value = grad_values.transpose(0, 1).to(values.dtype)
+        return grad_query.mul_(ctx.scale), grad_key, grad_value, None, None
+
+
+def block_attention(
+    query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, scale: float | None, window: int | None
+) -> Tensor:
+    """Lets each token of the tree attend to its own path. [T, heads, D] in and out."""
+    blocks = _blocks(batch.key_rows, batch.query_lengths, batch.key_lengths, window)
+    return _BlockAttention.apply(query, key, value, blocks, scale or query.shape[2] ** -0.5)
