@@ -43,10 +43,14 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64  # with the default of 5, a further connection is dropped and tried again after a second
+
+
 @pytest.fixture
 def server():
     """Set `behaviour(body, number)`, which returns a body, an iterator of its bytes, or (status, body[, headers])."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+    with Server(("127.0.0.1", 0), Handler) as running:
         running.lock, running.requests, running.times, running.keys = threading.Lock(), [], [], set()
         running.paths = set()
         running.active = running.most_active = 0
