@@ -15,7 +15,7 @@ from raft_fast.data.canonical import portable_rows
 from raft_fast.data.classes import describe_classes, label_of, lost_classes
 from raft_fast.data.published import DATASETS
 from raft_fast.data.reading import ReadResult, checked_rows, read_examples, report_bad_rows
-from raft_fast.data.rows import DataFile, RowReader, parse_files
+from raft_fast.data.rows import DataFile, file_options, parse_files
 from raft_fast.data.splitting import WHY_SIZES_DIFFER, Splits, apart_from, draw, split_rows
 from raft_fast.errors import UserError
 from raft_fast.store.files import check_writable, json_lines
@@ -79,17 +79,16 @@ def _published_rows(config: PrepareConfig) -> tuple[list[Example], list[Example]
     assert config.dataset and config.source
     dataset = DATASETS[config.dataset]
     settings = config.model_copy(update={"columns": dataset.columns + config.columns})
-    reader = RowReader(config.source, settings)
     files = []
-    for prefix, records, is_test in dataset.parts(Path(config.source), reader.file_options):
-        files.append(DataFile(reader, records, prefix, dataset.question, is_training=not is_test))
+    for prefix, records, is_test in dataset.parts(Path(config.source), file_options(settings)):
+        files.append(DataFile(config.source, records, settings, prefix, dataset.question, is_training=not is_test))
     parse_files(files, settings, Task())
 
     training: list[Example] = []
     test: list[Example] = []
     bad = []
     for file in files:
-        reading = checked_rows(config.source, file, config)
+        reading = checked_rows(file, config)
         (training if file.is_training else test).extend(reading.good)
         bad += reading.bad
     report_bad_rows([ReadResult(config.source, training + test, bad)], config.skip_bad_rows)

@@ -33,7 +33,7 @@ def _may_hold_working(draft: Draft) -> bool:
     return not (draft.answer.isalnum() or is_a_choice or is_a_trace or draft.example.choices)
 
 
-def _take_out_working(name: object, drafts: Sequence[Draft], asked: str) -> None:
+def _take_out_working(name: str, drafts: Sequence[Draft], asked: str) -> None:
     """If most long answers end in a final answer, that becomes the label, and the whole a right trace."""
     stated = [(draft, *stated_answer(draft.answer)) for draft in drafts if _may_hold_working(draft)]
     n_stated = sum(answer is not None for _, answer, _ in stated)
@@ -74,9 +74,7 @@ def _other_answers(draft: Draft, answer: str, forms: Sequence[str]) -> tuple[str
     return tuple(others)
 
 
-def _finished(draft: Draft, forms: Sequence[str], notes: Notes) -> Example:
-    if draft.problem:
-        raise UserError(draft.problem)
+def _with_answer(draft: Draft, forms: Sequence[str], notes: Notes) -> Example:
     answer, other_answers = draft.answer, draft.other_answers
     if not draft.is_verbatim:
         answer = chosen(answer, draft.choices, forms) if draft.choices else answer
@@ -131,8 +129,8 @@ def answer_formats(files: Sequence[Sequence[Draft]], asked: str) -> list[str]:
     return ["auto" if exempt else asked for exempt in is_exempt]
 
 
-def finish(name: object, drafts: Sequence[Draft], asked: str, notes: Notes) -> list[Example | str]:
-    """Returns for each draft its example, or what is wrong with it. `asked` is --answer-format. Changes the drafts."""
+def add_answers(name: str, drafts: Sequence[Draft], asked: str, notes: Notes) -> None:
+    """Puts each draft's answer and traces into its example, or sets its `problem`. `asked` is --answer-format."""
     undecided = [draft for draft in drafts if not draft.is_verbatim]
     if drafts and not undecided and asked != "auto":
         logger.info("%s is read as it was written; --answer-format does not apply to it", name)
@@ -143,10 +141,9 @@ def finish(name: object, drafts: Sequence[Draft], asked: str, notes: Notes) -> l
     forms = answer_form(questions, asked) if questions else ("text",)
     if forms[0].startswith("index"):
         logger.info("%s: each answer is read as %s", name, FORMS[forms[0]].meaning)
-    results: list[Example | str] = []
     for draft in drafts:
-        try:
-            results.append(_finished(draft, forms, notes))
-        except UserError as error:
-            results.append(str(error))
-    return results
+        if not draft.problem:
+            try:
+                draft.example = _with_answer(draft, forms, notes)
+            except UserError as error:
+                draft.problem = str(error)

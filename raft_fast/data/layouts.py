@@ -42,11 +42,11 @@ class Unasked(NamedTuple):
 
 @dataclass(slots=True)
 class Draft:
-    """A row whose answer is still as the file wrote it."""
+    """A row while it is parsed."""
 
-    example: Example  # without its answer and its images; its choices are a labelled row's classes
-    answer: str
-    images: list[Any]
+    example: Example  # without images, and at first without its answer; its choices are a labelled row's classes
+    answer: str  # as the file wrote it
+    images: list[Any]  # as the file gave them; then each one's path, or a URL that is still to be fetched
     choices: Choices | None
     likely_form: str | None  # of the answer, by its column's name or its value's type
     solution: str | None
@@ -59,7 +59,7 @@ class Draft:
 
     @property
     def prompt(self) -> Example:
-        """The example with its choices, and with an empty answer."""
+        """The example with the row's own choices."""
         return replace(self.example, choices=self.choices.texts) if self.choices else self.example
 
 

@@ -16,7 +16,8 @@ from raft_fast.config import DataConfig
 from raft_fast.data.canonical import is_our_file
 from raft_fast.data.choices import with_plain_answers
 from raft_fast.data.images import downloaded
-from raft_fast.data.rows import MOST_LISTED, BadRow, DataFile, ParsedRow, RowReader, parse_files
+from raft_fast.data.layouts import Draft
+from raft_fast.data.rows import MOST_LISTED, BadRow, DataFile, file_options, parse_files
 from raft_fast.data.sources import loose_images, open_split
 from raft_fast.errors import CannotGoOn, UserError
 
@@ -101,26 +102,24 @@ def _inspected(image: Path | str) -> ImageFile | str:
         return str(error)
 
 
-def _with_found_images(row: ParsedRow, known: dict[Path | str, ImageFile | str]) -> Example | BadRow:
-    found = [known[image] for image in row.images]
-    causes = [cause for cause in found if isinstance(cause, str)]
-    if causes:
-        return BadRow(row.example.source, "; ".join(causes))
-    if not found:
-        return row.example
-    return replace(row.example, images=tuple(file for file in found if isinstance(file, ImageFile)))
-
-
-def _with_images(rows: Sequence[ParsedRow | BadRow]) -> Iterator[Example | BadRow]:
-    """Each image is decoded once, on as many threads as help, and only its size and digest are kept."""
+def _with_images(rows: Sequence[Draft | BadRow]) -> Iterator[Example | BadRow]:
+    """Decodes each distinct image once, on several threads, and keeps only its size and digest."""
     known: dict[Path | str, ImageFile | str] = {}
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             batch = rows[start : start + _ROWS_AT_ONCE]
-            new = {image for row in batch if isinstance(row, ParsedRow) for image in row.images if image not in known}
+            new = {image for row in batch if isinstance(row, Draft) for image in row.images if image not in known}
             known.update(zip(new, threads.map(_inspected, new), strict=True))
             for row in batch:
                 yield row if isinstance(row, BadRow) else _with_found_images(row, known)
+
+
+def _with_found_images(draft: Draft, known: dict[Path | str, ImageFile | str]) -> Example | BadRow:
+    found = [known[image] for image in draft.images]
+    causes = [cause for cause in found if isinstance(cause, str)]
+    if causes:
+        return BadRow(draft.example.source, "; ".join(causes))
+    return replace(draft.example, images=tuple(file for file in found if isinstance(file, ImageFile)))
 
 
 def open_part(part: Part, config: DataConfig, needs_answers: bool = True) -> list[DataFile]:
@@ -128,24 +127,26 @@ def open_part(part: Part, config: DataConfig, needs_answers: bool = True) -> lis
     for path, count in Counter(path.resolve() for path in part.sources).items():
         if count > 1:
             raise UserError(f"{path} is given twice")
+    is_training = part.splits == TRAINING
     files = []
     for path in part.sources:
-        reader = RowReader(path, config, needs_answers)
         source = None if needs_answers else loose_images(path)
         split = ""
         if source is None:
-            source, split = open_split(path, reader.file_options, part.splits)
-        is_training = part.splits == TRAINING
+            source, split = open_split(path, file_options(config), part.splits)
         records = source.splits[split]
-        files.append(DataFile(reader, records, split or "row", source.question, is_training, is_our_file(path)))
+        is_ours = is_our_file(path)
+        files.append(
+            DataFile(str(path), records, config, split or "row", source.question, is_training, is_ours, needs_answers)
+        )
     return files
 
 
-def checked_rows(name: str, file: DataFile, config: DataConfig, check_row: RowCheck | None = None) -> ReadResult:
+def checked_rows(file: DataFile, config: DataConfig, check_row: RowCheck | None = None) -> ReadResult:
     """Decodes the images of a parsed file, applies `check_row`, and sorts the rows into good and bad ones."""
-    reading = ReadResult(name, [], [])
+    reading = ReadResult(file.name, [], [])
     n_filled = 0
-    for row in _with_images(file.parsed):
+    for row in _with_images(file.rows):
         if config.filled_traces == "drop" and isinstance(row, Example) and row.filled_traces:
             n_filled += len(row.filled_traces)
             row = row.without_filled_traces
@@ -161,19 +162,19 @@ def checked_rows(name: str, file: DataFile, config: DataConfig, check_row: RowCh
         else:
             reading.bad.append(row)
     if n_filled:
-        logger.info("%s: left out %s filled traces", name, f"{n_filled:,}")
+        logger.info("%s: left out %s filled traces", file.name, f"{n_filled:,}")
     return reading
 
 
-def checked_part(part: Part, files: Sequence[DataFile], config: DataConfig) -> ReadResult:
-    """Returns the good rows of the part's parsed files, with their images, and the bad ones.
+def _checked_part(part: Part, files: Sequence[DataFile], config: DataConfig) -> ReadResult:
+    """Returns the good and the bad rows of the part's parsed files.
 
     Of several sources, each needs a good row, and its ids start with its position: `2/row-1`.
     """
     readings = []
-    for path, file in zip(part.sources, files, strict=True):
-        readings.append(checked_rows(str(path), file, config, part.check_row))
-        file.reader.report_unused()
+    for file in files:
+        readings.append(checked_rows(file, config, part.check_row))
+        file.report_unused()
     good = readings[0].good
     if len(readings) > 1:
         report_bad_rows([reading for reading in readings if not reading.good], skip_bad_rows=False)
@@ -191,18 +192,7 @@ def read_data_set(parts: Sequence[Part], config: DataConfig, task: Task | None =
     """
     files = [open_part(part, config) for part in parts]
     parse_files([file for of_part in files for file in of_part], config, task or Task())
-    return [checked_part(part, of_part, config) for part, of_part in zip(parts, files, strict=True)]
-
-
-def read_rows(
-    paths: Path | Sequence[Path],
-    config: DataConfig,
-    splits: Sequence[str] = TRAINING,
-    check_row: RowCheck | None = None,
-    task: Task | None = None,
-) -> ReadResult:
-    """Returns the good rows and the bad ones of a data set that has one part."""
-    return read_data_set([Part(paths, splits, check_row)], config, task)[0]
+    return [_checked_part(part, of_part, config) for part, of_part in zip(parts, files, strict=True)]
 
 
 def read_examples(
@@ -212,9 +202,9 @@ def read_examples(
     check_row: RowCheck | None = None,
     task: Task | None = None,
 ) -> list[Example]:
-    """Returns the good rows, after reporting the bad ones."""
+    """Returns the good rows of a data set that has one part, after reporting the bad ones."""
     config = config or DataConfig()
-    reading = read_rows(paths, config, splits, check_row, task)
+    [reading] = read_data_set([Part(paths, splits, check_row)], config, task)
     report_bad_rows([reading], config.skip_bad_rows)
     return reading.good
 
@@ -247,13 +237,14 @@ def read_without_answers(
     files = open_part(part, config, needs_answers=False)
     parse_files(files, config, task)
     for file in files:
-        for row in file.examples:
+        for draft in file.drafts:
+            row = draft.example
             was_asked = task.question is not None and row.task_question == task.question
             if was_asked and (lacks_question or (lacks_choices and not row.choices)):
                 raise UserError(
                     f"{row.source}: what the model was trained to answer about such a row is not known; "
                     "give --question, and --choices if it had any"
                 )
-    reading = checked_part(part, files, config)
+    reading = _checked_part(part, files, config)
     report_bad_rows([reading], config.skip_bad_rows)
     return reading.good

@@ -16,7 +16,7 @@ import pytest
 from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, TrainConfig
 from raft_fast.data.canonical import write_examples
-from raft_fast.data.reading import TEST, VALIDATION, read_examples, read_rows
+from raft_fast.data.reading import TEST, VALIDATION, Part, read_data_set, read_examples
 from raft_fast.errors import UserError
 from raft_fast.store.recipes import portable_settings
 from tests.data.published import LAYOUTS, write
@@ -213,6 +213,10 @@ def test_a_workbooks_cells_become_the_text_that_they_show(tmp_path, caplog):
     assert "not read: About" in caplog.text
 
 
+def read_rows(path):
+    return read_data_set([Part(path)], DataConfig())[0]
+
+
 def workbook(path, rows, *merged):
     book = pytest.importorskip("openpyxl").Workbook()
     for row in rows:
@@ -239,7 +243,7 @@ def test_an_error_or_a_formula_without_a_value_makes_a_bad_row_where_it_would_be
         [None, "When?", "So.", None, "#REF!"],
         [None, "=A1", "=A1"],
     ]
-    reading = read_rows(workbook(tmp_path / "a.xlsx", rows, "A2:A3"), DataConfig())
+    reading = read_rows(workbook(tmp_path / "a.xlsx", rows, "A2:A3"))
     assert [row.question for row in reading.good] == ["When?"]
     assert [(row.source[-5:], row.cause.partition(";")[0]) for row in reading.bad] == [
         ("row 2", "'context' holds the error #N/A"),
@@ -258,7 +262,7 @@ def test_a_formula_gives_its_saved_value_but_not_the_zero_that_stands_for_none(t
     with ZipFile(tmp_path / "b.xlsx", "w") as target:
         for name, content in members.items():
             target.writestr(name, re.sub(rb'"><f>1\+1</f><v ?(/>|></v>)', saved, content))
-    assert [row.answer for row in read_rows(tmp_path / "b.xlsx", DataConfig()).good] == answers
+    assert [row.answer for row in read_rows(tmp_path / "b.xlsx").good] == answers
 
 
 def test_an_open_document_has_merged_cells_and_errors_too(tmp_path):
@@ -278,7 +282,7 @@ def test_an_open_document_has_merged_cells_and_errors_too(tmp_path):
         archive.writestr("META-INF/manifest.xml", "<manifest/>")
         content = f'<office:document-content {spaces}><table:table table:name="Quiz">{table}</table:table>'
         archive.writestr("content.xml", f"{content}</office:document-content>")
-    reading = read_rows(tmp_path / "a.ods", DataConfig())
+    reading = read_rows(tmp_path / "a.ods")
     assert [row.question for row in reading.good] == ["Rain.\n\nWhy?", "Rain.\n\nHow?"]
     assert [row.cause for row in reading.bad] == ["'context' holds the error #N/A"]
 

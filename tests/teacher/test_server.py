@@ -187,14 +187,14 @@ FAULTS = {
     "not JSON": lambda body, number: "<html>Oops</html>" if number in (1, 4) else willing(body, number),
     "no choices": lambda body, number: {"choices": None} if number in (2, 3) else willing(body, number),
     "a broken choice": lambda body, number: {"choices": [*replies(1)["choices"], {"message": None}, 7], "usage": 3},
-    "too slow once": lambda body, number: time.sleep(3 * (number == 2)) or willing(body, number),
+    "too slow once": lambda body, number: time.sleep(2 * (number == 2)) or willing(body, number),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_every_row_gets_its_k_completions_in_spite_of(server, settings, fault):
     server.behaviour = FAULTS[fault]
-    assert sample(settings | {"timeout": 1.5, "retries": 30}) == 0
+    assert sample(settings | {"timeout": 0.5 if fault == "too slow once" else 60, "retries": 30}) == 0
     assert pool_sizes(settings) == [6] * 5
     if fault == "like transformers serve":
         assert json.loads(server.requests[-1]["generation_config"])["do_sample"]
@@ -203,11 +203,11 @@ def test_every_row_gets_its_k_completions_in_spite_of(server, settings, fault):
 def test_a_rate_limit_is_waited_out_and_concurrency_is_bounded(server, settings):
     def behaviour(body, number):
         time.sleep(0.05)
-        return (429, {}, {"Retry-After": 1}) if number == 1 else replies(1)
+        return (429, {}, {"Retry-After": 0.3}) if number == 1 else replies(1)
 
     server.behaviour = behaviour
     assert sample(settings | {"concurrency": 3}) == 0
-    assert server.times[1] - server.times[0] >= 1
+    assert server.times[1] - server.times[0] >= 0.3
     assert (server.most_active, len(server.requests)) == (3, 31)
 
 
@@ -403,7 +403,7 @@ def test_only_a_neutral_setting_is_left_out_where_it_is_refused(server, settings
 
 @pytest.mark.parametrize(
     ("chunk", "pause", "timeout", "message"),
-    [(b" ", 0.02, 0.2, "within 0.2 s"), (b" " * 2**20, 0, 60, "than 64 MB")],
+    [(b" ", 0.02, 0.1, "within 0.1 s"), (b" " * 2**20, 0, 60, "than 64 MB")],
     ids=["trickle", "flood"],
 )
 def test_a_reply_that_never_ends_is_given_up_and_asked_for_again(
