@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -269,7 +270,7 @@ def split_of(fields: Mapping[str, Any]) -> str:
     """Returns the split that a row's own `split` column names, or "" if it names none."""
     name = fields.get("split")
     name = name.strip() if isinstance(name, str) else ""
-    return SPLIT_NAMES.get(name.lower(), name)
+    return SPLIT_NAMES.get(unicodedata.normalize("NFKC", name).lower().rstrip("."), name)
 
 
 def are_splits(values: Collection[str]) -> bool:
@@ -288,17 +289,19 @@ def _splits_by_column(records: Iterator[Record], asked: str) -> dict[str, Iterat
         return {"": iter(rows)}
 
     splits: dict[str, list[Record]] = {name: [] for name in names}
-    unassigned = []
+    strays = []
     for row in rows:
+        name = split_of(row.fields)
         if row.problem or "split" in row.faults:  # it may belong to any split, so each reports it
             for members in splits.values():
                 members.append(row)
-        elif split_of(row.fields):
-            splits[split_of(row.fields)].append(row)
-        else:
-            unassigned.append(row.source)
-    if unassigned:
-        logger.warning("warning: %d rows name no split, and are not read, such as %s", len(unassigned), unassigned[0])
+            continue
+        if name:
+            splits[name].append(row)
+        if not name or (name not in SPLIT_NAMES and not asked):
+            strays.append(f"{name!r} at {row.source}")
+    if strays:
+        logger.warning("warning: %d rows name no known split, and are not read, such as %s", len(strays), strays[0])
     spelling = {SPLIT_NAMES.get(asked, asked): asked}  # row ids start with the split's name, as the user gave it
     return {spelling.get(name, name): iter(members) for name, members in splits.items()}
 

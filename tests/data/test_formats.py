@@ -356,9 +356,9 @@ def test_science_qas_split_is_chosen_by_its_column_and_its_images_are_found(read
 
 
 def test_a_split_column_divides_a_file_as_folders_do(read, tmp_path, caplog):
-    table = "question,answer,Split\nA?,1,Train\nB?,2,test\nC?,3,dev\nD?,4, train \nE?,5,\n"
+    table = "question,answer,Split\nA?,1,Train\nB?,2,test\nC?,3,dev\nD?,4, train. \nE?,5,\nF?,6,trian\n"
     assert [(row.id, row.answer) for row in read(table, "a.csv")] == [("train-1", "1"), ("train-2", "4")]
-    assert "1 rows name no split, and are not read, such as" in caplog.text and "not used" not in caplog.text
+    assert "2 rows name no known split, and are not read" in caplog.text and "not used" not in caplog.text
     for splits, answer in ((TEST, "2"), (VALIDATION, "3")):
         assert [row.answer for row in read_examples(tmp_path / "a.csv", splits=splits)] == [answer]
     assert [row.id for row in read_examples(tmp_path / "a.csv:dev")] == ["dev-1"]
