@@ -44,7 +44,7 @@ class Example:
     source: str = ""  # "file:line", for messages
     filled_traces: tuple[str, ...] = ()  # those of the positives and negatives whose teacher was given their answer
     other_answers: tuple[str, ...] = ()  # these are right too, but only `answer` is trained on
-    # The end of `question`, where the task supplied it. It says where the text came from, and is not content.
+    # The end of `question` that is the task's question, if any. It does not count when rows are compared.
     task_question: str | None = field(default=None, compare=False)
 
     @property

@@ -1,1 +1,1 @@
-"""From a file to checked examples, and from examples to the batch of each step."""
+"""Reads users' files into checked examples, splits them, and writes them back as canonical rows."""

@@ -26,7 +26,7 @@ class Choices:
     written: tuple[str, ...] = ()  # the texts with their prefixes, if those were taken off
 
     def without_prefixes(self) -> "Choices | None":
-        """None unless every text starts with its own label, as in "A) moss" or " A: lung "."""
+        """Strips each choice's label, as in "A) moss" or " A: lung ". Returns None unless every choice has one."""
         texts = []
         for label, text in zip(self.labels or ascii_lowercase, self.texts, strict=False):
             if not (prefix := re.match(rf"(?i)(\(?{re.escape(label)}\s*(?:[:)]\s*|\.\s+))+(?=\S)", text)):
@@ -62,7 +62,7 @@ def choices_of(value: Any) -> Choices | None:
 
 
 def unprefixed(all_choices: Sequence[Choices | None]) -> list[Choices | None]:
-    """Takes the prefixes off a file's choices. In a file with few, "A. thaliana" and "B. subtilis" are names."""
+    """Strips the choices' prefixes if most rows have them. Otherwise "A. thaliana" and "B. subtilis" are names."""
     bare = [choices and choices.without_prefixes() for choices in all_choices]
     is_usual = sum(map(bool, bare)) > sum(map(bool, all_choices)) / 2
     return [
@@ -116,7 +116,7 @@ _TWINS = {"text": "letter", "letter": "text", "index0": "index1", "index1": "ind
 
 
 class Question(NamedTuple):
-    """A multiple-choice row, as far as the decision needs it."""
+    """The parts of a multiple-choice row that `answer_form` needs."""
 
     source: str
     answer: str
@@ -193,9 +193,9 @@ def chosen(answer: str, choices: Choices, forms: Sequence[str]) -> str:
 
 
 def with_plain_answers(examples: list[Example]) -> list[Example]:
-    """Where one answer is a text that could pass for another choice's letter, spells out every letter.
+    """Replaces letter answers by their choices' texts, if any answer is both a text and another choice's letter.
 
-    Otherwise the rows, once written to a file, would read back as letters throughout.
+    Otherwise a file with these rows would be ambiguous.
     """
 
     def readings(row: Example) -> tuple[int | None, int | None]:

@@ -1,4 +1,4 @@
-"""Tells whether rows are a classification task, which class each row has, and which one an answer names."""
+"""Detects a classification task, and finds the class of each row."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Which of a record's columns holds which field: by the user's mapping, or else by the usual names."""
+"""Maps a record's columns to an example's fields: by --columns, or else by their usual names."""
 
 import functools
 import re
@@ -160,7 +160,7 @@ class Columns:
         return self._roles(tuple(fields), classes, images)
 
     def _make_roles(self, names: tuple[str, ...], classes: tuple[str, ...], images: tuple[str, ...]) -> ColumnRoles:
-        # A canonical file needs no mapping, so one that is meant for the run's other file leaves it alone.
+        # --columns may be meant for another file of the command, so it skips canonical rows that lack the column.
         is_canonical = set(names) <= _CANONICAL
         mapping = {
             field: column

@@ -20,7 +20,7 @@ _PRINTED_LIST_OF_ONE = re.compile(r"""\[(['"])([^'"\\]+)\1\]""")
 
 
 def _unwrap_printed_lists(drafts: Sequence[Draft]) -> None:
-    """A table that pandas wrote has ['12'] for a list of one answer. A quoted JSON text is left as it is."""
+    """Turns ['12'], as pandas prints a list of one, into 12, if every answer looks so and none is a JSON string."""
     matches = [_PRINTED_LIST_OF_ONE.fullmatch(draft.answer) if draft.likely_form is None else None for draft in drafts]
     if all(matches):
         for draft, match in zip(drafts, filter(None, matches), strict=True):
@@ -34,7 +34,7 @@ def _may_hold_working(draft: Draft) -> bool:
 
 
 def _take_out_working(name: str, drafts: Sequence[Draft], asked: str) -> None:
-    """If most long answers end in a final answer, that becomes the label, and the whole a right trace."""
+    """If most long answers are worked solutions, makes each a right trace, and its final answer the label."""
     stated = [(draft, *stated_answer(draft.answer)) for draft in drafts if _may_hold_working(draft)]
     n_stated = sum(answer is not None for _, answer, _ in stated)
     unstated = [draft for draft, answer, _ in stated if answer is None and is_long(draft.answer)]

@@ -1,4 +1,4 @@
-"""Text files, packed or not, and the `Record`s of JSON. It knows nothing of what the columns mean."""
+"""Opens text files, compressed or not, and reads JSON and JSON Lines into `Record`s."""
 
 import bz2
 import gzip
@@ -63,8 +63,8 @@ def lines_of(file: IO[str]) -> Iterator[str]:
 def _detected_encoding(path: Path) -> str:
     from charset_normalizer import from_fp  # here, since --help would wait for it
 
-    # Every reading that decodes, the likeliest first. By its own threshold and `best()`, the library would take UTF-8
-    # that is dense with accents for Windows-1252. UTF-16 without a mark decodes as UTF-8 too, but with NULs.
+    # Valid UTF-8 wins over the library's `best()`, which takes some Chinese or accented UTF-8 for another encoding.
+    # UTF-16 without a byte order mark is valid UTF-8 too, but starts with a NUL.
     with open_unpacked(path) as file:
         matches = from_fp(cast(BinaryIO, file), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda match: match.encoding != "utf_8" or 0 in match.raw[:2], default=None)

@@ -1,4 +1,4 @@
-"""Rows that a program holds, as a file in the cache. They are then read, checked and resumed like any other file."""
+"""Writes a program's in-memory rows to a file in the cache, so that a run's recipe can name them and resume."""
 
 import hashlib
 import io

@@ -1,4 +1,4 @@
-"""Gives images and texts that have no question of their own one question and one list of classes for the data set."""
+"""Chooses one question and one list of classes for the images and texts that have no question of their own."""
 
 import functools
 import re
@@ -23,7 +23,7 @@ _SENTIMENT_OF = {"negative": "negative", "neg": "negative", "positive": "positiv
 
 
 class Labelled(NamedTuple):
-    """A row that is still to be asked. Its label is the draft's answer, which is empty if it is to be predicted."""
+    """A row that still needs a question. Its label is the draft's answer, which is empty for `predict`."""
 
     draft: Draft
     content: Unasked
@@ -52,7 +52,7 @@ def _class_names(classes: tuple[str, ...]) -> dict[str, str]:
 
 
 def _folded(name: str) -> str:
-    """Returns what the spellings of one class have in common, in two sources or in two rows."""
+    """Normalises a class name, so that its different spellings compare equal."""
     name = unicodedata.normalize("NFKC", _readable(name)).casefold().removesuffix(".")
     return _SENTIMENT_OF.get(name, name)
 
@@ -87,7 +87,7 @@ def _merged(label_sets: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     """Returns all the classes in one sorted list, which is empty if they are too many to be choices."""
 
     def precedence(labels: tuple[str, ...]) -> tuple[object, ...]:
-        """A source's list spells a class before a single label does, and a plain label before any other."""
+        """Prefers the spelling in a source's list of classes, then a label that is already normalised."""
         is_single = len(labels) == 1
         return is_single, is_single and labels[0] != _folded(labels[0]), labels
 
@@ -119,7 +119,7 @@ def _covers(choices: Sequence[str], rows: Iterable[Labelled]) -> bool:
 
 
 def _question_and_choices(rows: Sequence[Labelled], flag: str | None, task: Task) -> tuple[str, tuple[str, ...]]:
-    """Held-out rows get the task as it is, even if it lacks their classes. Training rows with new classes do not."""
+    """Returns the task's question and choices, unless --question or new classes in the training rows override them."""
     training = [row for row in rows if row.is_training]
     has_new_classes = bool(task.choices) and not _covers(task.choices, training)
     if task.question and flag in (None, task.question) and task.rows != "unknown" and not has_new_classes:
@@ -150,7 +150,7 @@ def _ask(row: Labelled, question: str, choices: tuple[str, ...]) -> None:
 def ask_labelled_rows(rows: Sequence[Labelled], flag: str | None, task: Task) -> None:
     """Fills in the drafts' questions and classes. `flag` is --question, and `task` what has been decided before.
 
-    The rows that are asked one question share one list of choices, so no prompt tells of its own row's label.
+    Rows with the same question get the same choices, so a prompt never reveals its row's label.
     """
     by_question = defaultdict(list)
     for row in rows:

@@ -1,7 +1,7 @@
-"""From a record to the draft of an example, in each layout that users have: questions, labels, conversations, pairs.
+"""Parses one record into a `Draft`, whatever its layout: a question, a label, a conversation or a pair.
 
-`draft_of`, at the end, is the entry. What only the whole file can tell is left to `conventions`,
-and what only the whole data set can tell, to `labels`.
+`draft_of`, at the end, is the entry point. Decisions that need the whole file are made in `conventions`,
+and those that need the whole data set in `labels`.
 """
 
 from collections import Counter
@@ -214,7 +214,7 @@ class _Row:
         return _answer_texts(name, [item for item in as_list(name, value) if not is_blank(item)])
 
     def likely_form(self, field: str | None) -> str | None:
-        """A quoted answer beside `choices` is what we write. A number, or a table's cell, could be anything."""
+        """Returns the answer format that the column's name or the value's type suggests, or None."""
         if "figure_path" in self._fields:  # PMC-VQA 2 has the letter
             return "letter"
         value = self.peek(field or "")

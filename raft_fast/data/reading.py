@@ -1,4 +1,4 @@
-"""From a path to checked examples. Every bad row is found, and reported with the others."""
+"""Reads paths into checked examples, and reports all bad rows together."""
 
 import logging
 import os
@@ -123,7 +123,7 @@ def _with_found_images(draft: Draft, known: dict[Path | str, ImageFile | str]) -
 
 
 def open_part(part: Part, config: DataConfig, needs_answers: bool = True) -> list[DataFile]:
-    """Opens each of the part's sources. Unless it `needs_answers`, a folder's images need no classes."""
+    """Opens each of the part's sources. Without `needs_answers`, a folder's images need no class folders."""
     for path, count in Counter(path.resolve() for path in part.sources).items():
         if count > 1:
             raise UserError(f"{path} is given twice")

@@ -1,4 +1,4 @@
-"""Parses files in two passes: from records to drafts, and then, with the whole data set in view, to examples."""
+"""Parses files in two passes: each record by itself, and then what depends on the whole data set."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -172,7 +172,7 @@ class DataFile:
 
 
 def _task_for_labelled_rows(training: Sequence[DataFile], saved: Task) -> Task:
-    """Returns the task that the training files spell out, as those of `sample` do, or else the saved one."""
+    """Returns the task of the training files that hold their questions, as `sample`'s do, or else the saved one."""
     spelled_out = []
     for file in training:
         if not file.labelled:
@@ -186,7 +186,7 @@ def _task_for_labelled_rows(training: Sequence[DataFile], saved: Task) -> Task:
 
 
 def prompts_before_tasks(files: Sequence[DataFile], question: str | None) -> list[Example]:
-    """Returns the rows, without answers, as adapters without a task.json were asked them: each labelled row alone."""
+    """Returns the prompts as releases without task.json built them: a labelled row's depended on that row alone."""
     prompts = []
     for file in files:
         file.draft(Task())

@@ -46,7 +46,7 @@ def _classes(rows: Sequence[Example], numbers: Sequence[int]) -> list[str] | Non
 
 
 def _subject(row: Example) -> str:
-    """Returns the text that seeds a row's place: an image's digest, or else its turns."""
+    """Returns the text that seeds a row's position in the shuffle: an image's digest, or else its turns."""
     if row.images:
         return min(image.digest for image in row.images)
     return folded(" ".join([*(turn.text for turn in row.history), row.question]))

@@ -1,4 +1,4 @@
-"""Finds the task that training rows have in common, and gives it to other rows."""
+"""Derives the task from the training rows, and applies it to other rows."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -41,7 +41,7 @@ def poses(prompt: str, has_images: bool, question: str) -> bool:
 
 
 def _whole_question(rows: Sequence[Example]) -> str | None:
-    """Returns the question that every row asks, unless they are all one row: a task is published, and a row is not."""
+    """Returns the question that every row asks. None if they are all the same row, which must not be published."""
     question = _only(row.question for row in rows)
     return question if question and len(set(map(prompt_key, rows))) > 1 else None
 

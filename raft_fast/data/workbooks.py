@@ -1,4 +1,8 @@
-"""The cells of a workbook's sheets, with what calamine does not report: errors, and formulas without a value."""
+"""Reads a workbook's sheets with calamine, and finds the cells that hold an error or a formula without a value.
+
+calamine reads such cells as empty, so they are looked up in the XML. openpyxl reports them, but reads neither
+OpenDocument nor Strict Open XML, and refuses some valid workbooks for their styles.
+"""
 
 import posixpath
 import re
