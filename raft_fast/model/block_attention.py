@@ -1,21 +1,24 @@
-"""Tree attention on a CPU: blocks of consecutive tokens, each in one masked product against the keys that it sees.
+"""Attention on a CPU: blocks of consecutive tokens, each in one masked product against the keys that it sees.
 
 SDPA needs a call for each segment, and its backward pass in bf16 is slow on a CPU. A block's scores stay in the cache,
 and few shapes occur, so oneDNN reuses its code.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from raft_fast.batch.tree import PackedBatch
 from raft_fast.families.base import Family
 from raft_kernels.products import cpu_has_bfloat16, products_as_precise_as
 
 _BLOCK_TOKENS = 96
+_BLOCK_PATCHES = 512  # of an image, for one head
 _KEY_MULTIPLE = 16
 _MOST_KEPT_KEYS = 640  # a block that sees more computes its softmax again in the backward pass, so memory stays linear
 
@@ -139,3 +142,26 @@ def block_attention(
     """Lets each token of the tree attend to its own path. [T, heads, D] in and out."""
     blocks = _blocks(batch.key_rows, batch.query_lengths, batch.key_lengths, window)
     return _BlockAttention.apply(query, key, value, blocks, scale or query.shape[2] ** -0.5)
+
+
+def encoder_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """A frozen vision encoder's attention over whole images: [B, heads, L, D] -> [B, L, heads, D].
+
+    SDPA takes all else: small windows, masks, and an encoder that trains.
+    """
+    n_images, n_heads, n_patches, head_size = query.shape
+    is_plain = attention_mask is None and not options.get("is_causal", True) and key.shape == query.shape
+    if not is_plain or n_patches < _BLOCK_PATCHES or query.requires_grad or key.requires_grad or value.requires_grad:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    scale = options.get("scaling") or head_size**-0.5
+    output = query.new_empty(n_images, n_patches, n_heads, head_size)
+    for image, head in itertools.product(range(n_images), range(n_heads)):
+        keys = key[image, head].float()
+        for start in range(0, n_patches, _BLOCK_PATCHES):
+            rows = slice(start, start + _BLOCK_PATCHES)
+            with torch.autocast("cpu", enabled=False), products_as_precise_as(query):
+                scores = (query[image, head, rows].float() * scale) @ keys.T
+            output[image, rows, head] = scores.softmax(-1).to(value.dtype) @ value[image, head]
+    return output, None

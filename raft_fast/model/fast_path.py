@@ -1,6 +1,6 @@
 """The kernels that each part of a packed model can run on, and how each is patched into a stock model.
 
-Choosing, checking, timing and logging all read the table `FAST_PATHS`.
+Choosing, checking and logging all read the table `FAST_PATHS`.
 """
 
 import importlib
@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raft_fast.families.base import Family
 from raft_fast.model.attention import tree_attention, vision_attention, why_no_flash_attention
-from raft_fast.model.block_attention import why_no_blocks
+from raft_fast.model.block_attention import encoder_attention, why_no_blocks
 from raft_fast.model.decoder import CompiledOps, LigerOps, TorchOps, TritonOps, replace_layers
 from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.patches import Patches
@@ -64,6 +65,15 @@ def _use_attention(backend: str, model: Any, family: Family, patches: Patches, m
     AttentionInterface.register("raft_fast_tree", tree_attention)
     patches.set(model.get_decoder().config, "_attn_implementation", "raft_fast_tree")
     family.patch(model, patches, register_vision_attention(backend))
+
+
+def _use_blocks(model: Any, family: Family, patches: Patches, matrices: JoinedMatrices) -> None:
+    _use_attention("blocks", model, family, patches, matrices)
+    vision_config = getattr(model.config, "vision_config", None)
+    if vision_config and vision_config._attn_implementation == "sdpa":
+        AttentionInterface.register("raft_fast_blocks", encoder_attention)
+        AttentionMaskInterface.register("raft_fast_blocks", sdpa_mask)
+        patches.set(vision_config, "_attn_implementation", "raft_fast_blocks")
 
 
 def _why_no_triton(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
@@ -115,7 +125,7 @@ FAST_PATHS = {
         "flash_attn_4": _flash("flash_attn_4"),
         "flash_attn": _flash("flash_attn"),
         "torch_varlen": _flash("torch_varlen"),
-        "blocks": FastPath(why_no_blocks, partial(_use_attention, "blocks")),
+        "blocks": FastPath(why_no_blocks, _use_blocks),
         "sdpa": FastPath(_runs_anywhere, partial(_use_attention, "sdpa")),
     },
     "loss": {

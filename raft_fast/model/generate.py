@@ -23,6 +23,7 @@ from raft_fast.errors import error_line
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.decoding import SPARE_TOKENS, Batch, Replies, decode, decode_stock, use_grouped_attention
 from raft_fast.model.frozen import fp8_weights, product_dtype
+from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
 from raft_fast.model.spec import GenerationSpec
 from raft_fast.model.vision import Features, ImageFeatures
@@ -204,12 +205,16 @@ class Generator:
 
     @contextmanager
     def _stock_model(self, decoding: Decoding) -> Iterator[None]:
-        """The model without the fast path, and without its own settings for sampling."""
+        """The model without packing, and without its own settings for sampling. Our LoRA layers stay."""
         with self._patches.lifted(), Patches() as patches:
             # As an argument of `generate`, these settings would be merged with the model's own.
             patches.set(self._model, "generation_config", plain_generation_config(self._model, decoding.stop_token))
             if self._family.stock_attention == "sdpa":
                 use_grouped_attention(self._model, patches)
+            if not self._family.why_not_packed:
+                matrices = JoinedMatrices()
+                matrices.start_accumulating()
+                fuse_lora(self._model.get_decoder(), patches, matrices)
             yield
 
     @torch.no_grad()

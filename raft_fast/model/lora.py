@@ -18,7 +18,7 @@ from raft_kernels.lora import Lora, Projection, join_projection, lora_linears
 
 
 class JoinedMatrices:
-    """Keeps LoRA's matrices scaled, joined, padded and cast for all the micro-batches of a step.
+    """Keeps LoRA's matrices scaled, joined, padded and cast for all the micro-batches of a step, or tokens of a reply.
 
     After `start_accumulating`, gradients add up on the joined matrices, and reach the adapter only through
     `backward_into_adapter`. At other times the matrices are joined anew for each use.
@@ -35,8 +35,9 @@ class JoinedMatrices:
 
     def get(self, key: Hashable, join: Callable[[], Any]) -> Any:
         """Returns what `join` gives: a `Projection`, an `MLP` or None."""
-        if self._kept is None or not torch.is_grad_enabled():
+        if self._kept is None:
             return join()
+        key = key, torch.is_grad_enabled()  # matrices that were joined without a graph must not serve for training
         if key not in self._kept:
             self._kept[key] = self._detached(join())
         return self._kept[key]

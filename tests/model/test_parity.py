@@ -116,6 +116,15 @@ def test_a_cpus_kernels_give_the_same_step(tiny_model, tmp_path, family):
     assert_same_step(fast, plain_step(folders, data, 30.0), 2 * N_LINEARS.get(family, 7) * 2)
 
 
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
+def test_blocks_serve_a_frozen_tower_too(tiny_model, tmp_path, monkeypatch, family):
+    data, folders = tiny.write_rows(tmp_path, tiny.rows(IMAGES[2])), tiny_model(family)
+    plain = plain_step(folders, data, 30.0)
+    monkeypatch.setattr("raft_fast.model.block_attention._BLOCK_PATCHES", 3)
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    assert_same_step(fast_step(folders, data, beta=30.0, kernels=Kernels("blocks")), plain)
+
+
 def test_qwen2_5_vl_with_its_real_processor(tmp_path, real_inputs):
     processor = transformers.AutoProcessor.from_pretrained(real_inputs / "qwen2_5_vl_processor")
     model = tiny.save_model("qwen2_5_vl", tmp_path / "model", processor)
