@@ -21,7 +21,7 @@ from benchmarks.wheels import ROOT
 
 TOTAL_SECONDS = 570
 # The most telling first. A stage may take its share of the time that is left.
-FIRST = {"step": 130, "step-fp8": 70, "commands": 140, "generation": 110, "gpu-tests": 70, "loss": 50}
+FIRST = {"step": 110, "step-fp8": 60, "candidates": 70, "commands": 130, "generation": 90, "gpu-tests": 70, "loss": 40}
 SECOND = {
     "profile": 50,
     "commands-fp8": 120,
@@ -65,7 +65,7 @@ def commands(folder: Path, rehearsal: bool) -> dict[str, list[str]]:
     workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") else []
     tests = [*PYTEST, "-k", "not compil", *(["--collect-only", "-qq"] if rehearsal else workers)]
     marked = [str(path) for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in path.read_text()]
-    size = ["--size=tiny", "--shapes=cub", "--rounds=1"] if rehearsal else []
+    size = ["--size=tiny", "--rounds=1", "--shapes=cub"] if rehearsal else []
     step = ["benchmarks.step", f"--results={folder}", *size]
     as_a_user = ["benchmarks.commands", f"--results={folder}"]
     generation = ["benchmarks.generation", f"--results={folder}", *size[:1]]
@@ -74,6 +74,7 @@ def commands(folder: Path, rehearsal: bool) -> dict[str, list[str]]:
     return {
         "step": [*step, "--shapes=cub", "--only", "Padded RAFT"],
         "step-fp8": [*step, "--shapes=cub", "--resume", "--only", "raft_fast --quantize fp8"],
+        "candidates": ["benchmarks.candidates", f"--results={folder}", *size[:2]],
         "commands": as_a_user,
         "commands-fp8": [*as_a_user, "--quantize=fp8"],
         "generation": generation,

@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import generation, gpu_check, step, wheels
+from benchmarks import candidates, generation, gpu_check, step, wheels
 from benchmarks.measuring import peak_bytes
 from benchmarks.step_results import OURS
 
@@ -55,6 +56,19 @@ def test_the_profile_lists_the_steps_operators(tmp_path, monkeypatch, ranks):
     monkeypatch.setattr(step, "join_ranks", lambda: nullcontext(ranks))
     run_stage_here(step, "profile", tmp_path, monkeypatch)
     assert "| `aten::mm` |" in (tmp_path / "profile.md").read_text()
+
+
+def test_every_candidate_that_can_run_is_timed(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "none")  # compiling would take half a minute
+    run_stage_here(candidates, "candidates", tmp_path, monkeypatch)
+    timed = re.findall(r"\| (\w+) \| (\w+) \| \d", (tmp_path / "candidates.md").read_text())
+    assert {("attention", "sdpa"), ("loss", "torch"), ("layers", "torch"), ("layers", "stock")} <= set(timed)
+
+
+def test_only_a_candidate_that_beats_the_first_by_more_than_noise_is_marked():
+    times = {"first": [1.0, 1.0, 0.1], "level": [0.995], "faster": [0.9], "broken": [0.1]}
+    rows = candidates.table_rows("loss", times, {"broken": "no PTX"})
+    assert ["faster than" in row for row in rows] == [False, False, True, False] and "no PTX" in rows[-1]
 
 
 def test_the_generation_benchmark_samples_every_reply(tmp_path, monkeypatch):
