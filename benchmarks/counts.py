@@ -3,7 +3,6 @@
 They cover the language model and the loss, in bf16 without recomputation. FLOPs are those of the linear layers.
 A second table has one layer's memory traffic and saved activations for each token of a full micro-batch, and the
 operators that it launches.
-A third has all the memory of a step with 4-bit weights, as planned for a small GPU.
 """
 
 import argparse
@@ -27,16 +26,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.step_workloads import SHAPES, SIZES, Workload, save_family, workload
 from raft_fast.batch.tree import PackedBatch, pack
 from raft_fast.config import Quantize, Sharing
-from raft_fast.engine.memory.footprint import Footprint
 from raft_fast.engine.memory.plan import MOST_TOKENS
-from raft_fast.engine.memory.planner import Hardware, Planner
-from raft_fast.model.fast_path import Kernels, layers_of, recompute
+from raft_fast.model.fast_path import Kernels
 from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.load import adapt, random_model
 from raft_fast.model.packed import PackedModel
-from raft_fast.model.quantization import layers_to_quantize, quantize_like_loaded
-from raft_kernels.frozen import NF4Weight
-from raft_kernels.tiling import DEFAULT_SCRATCH_BYTES
+from raft_fast.model.quantization import quantize_like_loaded
 
 Pass = tuple[Any, Callable[[], Tensor], int]  # the model, its forward pass, and the tokens that it runs
 
@@ -108,46 +103,6 @@ def count(work: Workload, way: str) -> tuple[int, int, int]:
         with FlopCounterMode(display=False, custom_mapping=_FORMULAS) as flops, _Peak() as peak:
             forward().backward()
     return n_tokens, flops.get_total_flops(), peak.most
-
-
-def count_nf4(work: Workload, n_examples: int, checkpointed: int) -> tuple[int, int]:
-    """Returns a step's bytes with 4-bit weights: all that is held throughout, and the peak above that.
-
-    bitsandbytes' layers cannot hold tensors without data, so its functions are called directly.
-    """
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
-    batch = pack([sequence for group in work.groups[:n_examples] for sequence in group], "all")
-    stock = work.model()
-    layers = layers_to_quantize(stock, "nf4", work.family).values()
-    model = adapt(stock, None, work.config)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        _make_fake(model)
-        stored = {layer.weight: quantize_4bit(layer.weight, quant_type="nf4") for layer in layers}
-        # Of the adapter: its weights and gradients, two copies of each under DeepSpeed, and two moments.
-        held = sum(value.nbytes * (8 if value.requires_grad else 1) for value in model.parameters())
-        held += sum(data.nbytes + state.absmax.nbytes - weight.nbytes for weight, (data, state) in stored.items())
-        packed, forward, _ = _packed(work, model, batch)
-        recompute(layers_of(stock.get_decoder())[:checkpointed], packed.patches)
-        with (
-            mock.patch("raft_fast.model.frozen.is_4bit", lambda layer: layer.weight in stored),
-            mock.patch.object(NF4Weight, "matrix", lambda frozen, _: dequantize_4bit(*stored[frozen.weight])),
-            _Peak() as peak,
-        ):
-            forward().backward()
-    return held, peak.most + DEFAULT_SCRATCH_BYTES["cuda"]
-
-
-def _print_nf4(work: Workload, gpu_gb: float) -> None:
-    config = work.config.model_copy(update={"quantize": "nf4", "batch_size": 32})
-    planner = Planner(config, work.encoder, work.examples)
-    plan = planner.estimate(config, Hardware("cuda", 1, gpu_gb * 1e9, torch.bfloat16)).memory_plan
-    planned = max(1, min(len(work.groups), plan.micro_batch_tokens // planner.longest)), plan.checkpointed_layers
-    print("\n| NF4, CUB | Examples at once | Layers checkpointed | GB held, counted | GB at the peak, counted |")
-    print("| --- " * 5 + "|")
-    for name, sizes in {f"as planned for {gpu_gb:g} GB": planned, "the least": (1, plan.layers)}.items():
-        held, peak = count_nf4(work, *sizes)
-        print(f"| {name} | {sizes[0]} | {sizes[1]} | {held / 1e9:.3g} | {(held + peak) / 1e9:.3g} |", flush=True)
 
 
 class _Traffic(TorchDispatchMode):
@@ -262,14 +217,12 @@ def _print_layers(work: Workload) -> None:
 
 
 def _print_steps(works: dict[str, Workload]) -> None:
-    print("| Shape | Step | Tokens | TFLOP, counted | GB above the weights, counted | GB, as the plan estimates |")
-    print("| --- " * 6 + "|")
+    print("| Shape | Step | Tokens | TFLOP, counted | GB above the weights, counted |")
+    print("| --- " * 5 + "|")
     for shape, work in works.items():
         for way in ("padded", "flat", "tree", "SFT"):
             n_tokens, flops, peak = count(work, way)
-            planned = n_tokens * Footprint(work.stock, work.family, work.config).token_bytes(checkpointed=0)
-            estimate = f"{planned / 1e9:.3g}" if way in ("flat", "tree") else ""
-            print(f"| {shape} | {way} | {n_tokens} | {flops / 1e12:.3g} | {peak / 1e9:.3g} | {estimate} |", flush=True)
+            print(f"| {shape} | {way} | {n_tokens} | {flops / 1e12:.3g} | {peak / 1e9:.3g} |", flush=True)
     _print_layers(work)
 
 
@@ -277,15 +230,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="7b")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--gpu-gb", type=float, default=12, help="the GPU that the 4-bit step is planned for")
-    parser.add_argument("--only-nf4", action="store_true", help="print the last table alone")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         family = save_family(options.size, Path(folder))
         stock = random_model(family, family.config, torch.bfloat16, torch.device("meta"))
-        if not options.only_nf4:
-            _print_steps({shape: workload(family, stock, SHAPES[shape], 1, Path(folder)) for shape in options.shapes})
-        _print_nf4(workload(family, stock, SHAPES["cub"], 11, Path(folder)), options.gpu_gb)
+        _print_steps({shape: workload(family, stock, SHAPES[shape], 1, Path(folder)) for shape in options.shapes})
 
 
 if __name__ == "__main__":

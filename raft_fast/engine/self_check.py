@@ -47,6 +47,7 @@ _REPLY = (
     "There are two ways to read this question. The first is the simpler one, and it agrees with all that we have been "
     "told, so I will go through it step by step and then give the answer."
 )
+_MOST_REPLY_TOKENS = 256  # the model's own pass builds the logits of each
 _SAME_ROW = 0.999  # a cosine. To its nearest row, <|im_end|> has 0.9999 in SmolLM2-135M, and 0.991 in its Instruct
 
 
@@ -258,6 +259,11 @@ def warn_of_untrained_stop_token(engine: Engine, stop_token: int) -> None:
         )
 
 
+def _cut_short(sequence: TokenSequence) -> TokenSequence:
+    end = sequence.prompt_length + _MOST_REPLY_TOKENS
+    return replace(sequence, tokens=sequence.tokens[:end], positions=sequence.positions[..., :end])
+
+
 @torch.no_grad()
 def check_real_weights(engine: Engine, encoder: SequenceEncoder, examples: Sequence[Example]) -> None:
     """Compares one example's log-probabilities with the model's own. It has an image and a pair, if any has."""
@@ -265,8 +271,8 @@ def check_real_weights(engine: Engine, encoder: SequenceEncoder, examples: Seque
     assert isinstance(model, PackedModel)
     example = max(examples, key=lambda example: (bool(example.images), example.has_pair))
     sequences = encoder.drawn(draw_traces(example, seed=0)) + encoder.answers(example, [_REPLY])
-    [(_, fast)] = engine.forward_each([pack(sequences, engine.sharing)])
-    scored = [sequence for sequence in sequences if len(sequence.reply)]
+    scored = [_cut_short(sequence) for sequence in sequences if len(sequence.reply)]
+    [(_, fast)] = engine.forward_each([pack(scored, engine.sharing)])
     plain = torch.cat([model.stock_logprobs(sequence, engine.ranks.device) for sequence in scored])
 
     differences = (fast - plain).abs().nan_to_num(torch.inf, torch.inf)

@@ -1,6 +1,5 @@
-"""From settings to a checked engine: plan the memory, choose the kernels, load the weights, check them."""
+"""From settings to a checked engine: choose the kernels, plan the memory, load the weights, check them."""
 
-import gc
 import logging
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from raft_fast.config import Execution, InferenceConfig, Sharing, TrainConfig, T
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory, host_bytes, most_tokens_at_once
 from raft_fast.engine.memory.planner import plan_inference, plan_training
-from raft_fast.engine.ranks import Ranks
+from raft_fast.engine.ranks import Ranks, release_memory
 from raft_fast.engine.resident import ResidentModel, Weights, changes_stock_weights
 from raft_fast.engine.selection import Candidates, choose_kernels, find_candidates
 from raft_fast.engine.self_check import Trial, check_real_weights, warn_of_untrained_stop_token
@@ -27,7 +26,7 @@ from raft_fast.model import load
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
 from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.packed import PackedModel
-from raft_fast.model.quantization import keep_4bit_trainable
+from raft_fast.model.quantization import check_fp8_runs, keep_4bit_trainable
 from raft_fast.model.scoring import ScoringModel
 from raft_fast.model.shared_rows.check import SharedRowsCheck
 from raft_fast.model.shared_rows.model import SharedRowsModel
@@ -55,24 +54,29 @@ def start(
     execution = training or TrainingExecution()
     trains_vision = training is not None and training.train_vision
 
-    # Plan the memory.
     stays_loaded = resident is not None
     resident = resident or ResidentModel()
     weights = Weights(family.name, family.model_class, family.trust_remote_code, dtype, config.quantize)
     resident.switch_to(weights, ranks.device)
-    plan = _plan(config, encoder, rows, dtype, ranks, resident.free_bytes)
+
+    # Choose the kernels. Their trial's memory is free again when the weights load.
+    if config.quantize == "fp8":
+        check_fp8_runs(dtype, ranks.device)
+    candidates = find_candidates(config, family, dtype, ranks)
+    workload = _workload(config, family, rows, candidates)
+    kernels = resident.once(("kernels", workload), partial(_kernels, config, encoder, rows, candidates, ranks))
+
+    # Plan the memory.
+    if isinstance(config, TrainConfig):
+        plan = plan_training(config, encoder, rows, kernels, ranks, resident.free_bytes)
+    else:
+        plan = plan_inference(config, family, ranks)
     if stays_loaded and (plan.ranks_in_lockstep or (config.adapter and changes_stock_weights(config.adapter))):
         logger.info("the model is loaded anew, since this run shards or changes its weights")
         stays_loaded = False
         resident.free_stock()
 
     with explaining_out_of_memory(plan.advice):
-        # Choose the kernels. Their trial's memory is free again when the weights load.
-        candidates = find_candidates(config, family, dtype, ranks)
-        workload = _workload(config, family, rows, candidates)
-        choose = partial(_kernels, config, encoder, rows, candidates, ranks)
-        kernels = resident.once(("kernels", workload), choose)
-
         # Load the weights, add the adapter, and patch in the fast path.
         stock = resident.take_stock()
         if stock is None:
@@ -144,22 +148,6 @@ def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder,
     return engine
 
 
-def _plan(
-    config: TrainConfig | InferenceConfig,
-    encoder: SequenceEncoder,
-    rows: Sequence[Example],
-    dtype: torch.dtype,
-    ranks: Ranks,
-    free_bytes: int,
-) -> MemoryPlan:
-    """`free_bytes` counts the memory of weights that are already loaded as free, since the plan counts them too."""
-    if not isinstance(config, TrainConfig):
-        return plan_inference(config, encoder.family, ranks)
-    if config.memory_gb is None:
-        config = config.model_copy(update={"memory_gb": free_bytes / 1e9})
-    return plan_training(config, encoder, rows, dtype, ranks)
-
-
 def _load(weights: Weights, family: Family, plan: MemoryPlan, execution: TrainingExecution, ranks: Ranks) -> Any:
     """Returns the stock model, whole on this rank's device or sharded over the ranks."""
     if not plan.is_sharded:
@@ -219,12 +207,11 @@ def _kernels(
         logger.info("it is not packed, and shares rows in its own forward pass: %s", encoder.family.why_not_packed)
         return Kernels()
     has_choice = any(len(names) > 1 for names in candidates.values())
-    trial = None
-    if config.startup_check and (has_choice or isinstance(config, TrainConfig)):
-        trial = Trial(encoder, rows, config, ranks.device)
-    kernels = choose_kernels(candidates, trial, ranks)
-    del trial
-    gc.collect()  # its modules and their patches refer to each other
+    if not (config.startup_check and (has_choice or isinstance(config, TrainConfig))):
+        return choose_kernels(candidates, None, ranks)
+    with explaining_out_of_memory("--no-startup-check, since the check of the kernels does not fit"):
+        kernels = choose_kernels(candidates, Trial(encoder, rows, config, ranks.device), ranks)
+    release_memory()
     return kernels
 
 

@@ -3,16 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.counts import count_nf4
 from benchmarks.step_workloads import SHAPES, save_family, workload
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.cli import parse
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
-from raft_fast.engine.memory.footprint import Footprint
-from raft_fast.engine.memory.planner import Hardware, Planner, dry_run
-from raft_fast.model.load import random_model
+from raft_fast.engine.memory.plan import Hardware
+from raft_fast.engine.memory.planner import Planner, dry_run
 from reference import tiny
 from tests.model.test_parity import build
 
@@ -46,18 +44,6 @@ def test_each_way_that_a_dry_run_names_makes_it_fit(cub, flags, expected):
         assert fitting.fits and not (fitting.memory_plan.is_quantized and fitting.memory_plan.is_sharded)
 
 
-def test_the_plan_for_4_bits_bounds_the_count(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    family = save_family("7b", tmp_path)
-    family.text_config.num_hidden_layers = 1
-    stock = random_model(family, family.config, torch.bfloat16, torch.device("meta"))
-    held, peak = count_nf4(workload(family, stock, SHAPES["cub"], 1, tmp_path), 1, checkpointed=0)
-    layer = sum(value.numel() for value in stock.get_decoder().layers.parameters())
-    assert held == pytest.approx(2 * stock.num_parameters() - (2 - 4.5 / 8) * layer, rel=0.005)
-    footprint = Footprint(stock, family, TrainConfig(quantize="nf4"))
-    assert held + peak < footprint.fixed_bytes("none", False, 1) + 742 * footprint.token_bytes(0) < 1.1 * (held + peak)
-
-
 def test_the_plan_counts_the_masks_of_long_traces_unless_flash_attention_runs(tmp_path):
     folder = tiny.save_model("qwen2", tmp_path / "model", max_position_embeddings=4096)
     data = tiny.write_rows(tmp_path, [tiny.rows([[]])[0] | {"positives": ["q" * 3000], "negatives": ["z" * 3000]}])
@@ -74,7 +60,9 @@ def test_the_plan_counts_the_masks_of_long_traces_unless_flash_attention_runs(tm
     planner = Planner(config, SequenceEncoder(model.family, Task.of(config)), read_examples(data))
     assert sum(kept.values()) < 1e9 * planner.estimate(config, cpu).expected_gb < 4 * sum(kept.values())
     old, new = (replace(cpu, kind="cuda", auto_dtype=dtype) for dtype in (torch.float16, torch.bfloat16))
-    assert planner.estimate(config, old).expected_gb > 2 * planner.estimate(config, new).expected_gb
+    assert (
+        planner.estimate(config, old).expected_gb - planner.estimate(config, new).expected_gb > 0.07
+    )  # 2 layers of masks
 
 
 def test_a_narrower_model_runs_larger_micro_batches_as_far_as_memory_allows(cub, tmp_path):
@@ -86,8 +74,8 @@ def test_a_narrower_model_runs_larger_micro_batches_as_far_as_memory_allows(cub,
 
     small = workload(save_family("small", tmp_path), None, SHAPES["cub"], 1, tmp_path)
     assert (tokens(cub, 500), tokens(small, 500), tokens(small, 500, "cpu")) == (8192, 131_072, 2048)
-    assert 8192 < tokens(small, 24) < tokens(small, 80) < 131_072
-    assert tokens(small, 80) / tokens(small, 24) == pytest.approx(80 / 24, rel=0.05)  # its weights take next to nothing
+    assert 8192 < tokens(small, 24) < tokens(small, 48) < 131_072
+    assert tokens(small, 48) / tokens(small, 24) == pytest.approx(2, rel=0.05)  # its weights take next to nothing
 
 
 def test_the_plan_keeps_fp8s_transposes_only_where_they_fit(cub):

@@ -122,7 +122,7 @@ def test_the_plan_counts_the_loaded_weights_as_free(tiny_model, tmp_path, ranks,
     data = tiny.write_rows(tmp_path, tiny.rows([[], []]))
     free, plan_training = iter([8e9, 1e9]), starting.plan_training
     monkeypatch.setattr("raft_fast.engine.resident.device_bytes", lambda device: next(free))
-    monkeypatch.setattr(starting, "plan_training", lambda *all: planned.append(all[0].memory_gb) or plan_training(*all))
+    monkeypatch.setattr(starting, "plan_training", lambda *all: planned.append(all[-1]) or plan_training(*all))
     scores(folder, data, ranks, resident)
     trained(folder, data, tmp_path / "run", ranks, resident, startup_check=False)
-    assert planned == [8]
+    assert planned == [8e9]

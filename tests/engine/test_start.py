@@ -33,7 +33,8 @@ def test_one_tokens_rounding_is_not_held_to_the_limit_for_a_mean(
 
     def half_a_nat_off(model, batch):
         logprobs = forward(model, batch)
-        logprobs[tokens_off] -= 0.5
+        if not torch.is_grad_enabled():  # on the real weights
+            logprobs[tokens_off] -= 0.5
         return logprobs
 
     monkeypatch.setattr(PackedModel, "forward", half_a_nat_off)

@@ -1,7 +1,7 @@
 """Chooses the fastest way to train that fits in memory. What the user has set stays as it is.
 
-Memory is won first with smaller micro-batches, which cost little; then by gradient checkpointing, which costs at most
-one more forward pass; and last by sharding the weights, whose cost depends on the network.
+Memory is won first with smaller micro-batches, down to one example, which costs little; then by gradient checkpointing,
+which adds up to half to the products; and last by sharding the weights, whose cost depends on the network.
 """
 
 import itertools
@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from raft_fast.config import InferenceConfig, TrainConfig, TrainingExecution
-from raft_fast.engine.memory.footprint import Footprint
+from raft_fast.config import InferenceConfig, Precision, TrainConfig, TrainingExecution
+from raft_fast.engine.memory.footprint import Footprint, Lengths
 from raft_fast.engine.ranks import Ranks, ranks_on_this_node
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family
@@ -25,8 +25,27 @@ from raft_fast.model.generate import is_out_of_memory
 MOST_TOKENS = {"cuda": 8192, "cpu": 2048}  # in a micro-batch, for a model as wide as the 7B
 _7B_WIDTH = 3584
 _MOST_GROWTH = 16  # of that cap, for a narrower model
-_FEWEST_TOKENS = 2048  # below this a GPU would wait for the host, so layers are checkpointed instead
-_USABLE = 0.85  # the rest is for workspaces, the vision encoder, the loss's tiles and fragmentation
+_ADVISED_TOKENS = 2048  # the most that advice on saving memory names
+
+
+class _Margin(NamedTuple):
+    on_activations: float  # a factor, for fragmentation
+    gpu_bytes: float  # for the loss's tiles, and the buffers of cuBLAS, DeepSpeed and NCCL
+
+
+_MARGIN_ALONE = _Margin(1.05, 0.4e9)
+_MARGIN_WITH_OTHERS = _Margin(1.2, 1.5e9)  # several ranks cannot take a step again
+
+
+@dataclass(frozen=True)
+class Hardware:
+    kind: str  # "cuda" or "cpu"
+    count: int
+    memory: float  # bytes, of each
+    auto_dtype: torch.dtype  # what `--precision auto` means there
+
+    def dtype(self, precision: Precision) -> torch.dtype:
+        return self.auto_dtype if precision == "auto" else getattr(torch, precision)
 
 
 def most_tokens_at_once(family: Family, device_type: str, is_training: bool = True) -> int:
@@ -106,26 +125,31 @@ def _kept_parameters(config: TrainingExecution, footprint: Footprint, spare_byte
     return max(0, min(footprint.parameters, int(spare_bytes / footprint.element_bytes)))
 
 
+def _largest_micro_batch(budget: int, n_examples: int, lengths: Lengths) -> int:
+    """Returns the most tokens in a micro-batch, when a rank's examples are cut evenly into parts within `budget`."""
+    most_examples = max(1, budget // lengths.shortest)
+    fewest_parts = math.ceil(n_examples / most_examples)
+    at_once = math.ceil(n_examples / fewest_parts)
+    return max(lengths.longest, min(budget, at_once * lengths.longest))
+
+
 def choose_plan(
-    config: TrainingExecution,
-    footprint: Footprint,
-    memory: float,
-    n_ranks: int,
-    batch_size: int,
-    longest: int,
-    most_tokens: int,
+    config: TrainConfig, footprint: Footprint, hardware: Hardware, most_tokens: int
 ) -> tuple[MemoryPlan, float]:
-    """Returns the plan for examples of up to `longest` tokens, and its bytes: more than `memory` if nothing fits."""
-    step_tokens = longest * math.ceil(batch_size / n_ranks)
-    fewest_tokens = max(longest, min(config.micro_batch_tokens or _FEWEST_TOKENS, step_tokens))
+    """Returns the plan, and its bytes on each rank: more than the hardware has, if nothing fits."""
+    n_ranks = hardware.count
+    margin = _MARGIN_ALONE if n_ranks == 1 else _MARGIN_WITH_OTHERS
+    usable = hardware.memory - margin.gpu_bytes if hardware.kind == "cuda" else hardware.memory
+    n_examples = math.ceil(config.batch_size / n_ranks)
+    fewest_tokens = _largest_micro_batch(config.micro_batch_tokens or 1, n_examples, footprint.lengths)
     layer_counts = list(range(footprint.layers + 1))
     if config.checkpointed_layers is not None:
         layer_counts = [min(config.checkpointed_layers, footprint.layers)]
 
     # Take the first option that has room for the fewest tokens, or else the last.
     for is_sharded, checkpointed in itertools.product(_sharding_options(config, footprint, n_ranks), layer_counts):
-        room = _USABLE * memory - footprint.fixed_bytes(config.offload, is_sharded, n_ranks)
-        token_bytes = footprint.token_bytes(checkpointed)
+        room = usable - footprint.fixed_bytes(config, is_sharded, n_ranks)
+        token_bytes = margin.on_activations * footprint.token_bytes(checkpointed)
         if fewest_tokens * token_bytes <= room:
             break
 
@@ -133,7 +157,7 @@ def choose_plan(
     if keeps_transposes:
         room -= footprint.transpose_bytes
     tokens = config.micro_batch_tokens or max(1, min(most_tokens, int(room / token_bytes)))
-    spare = room - max(longest, min(tokens, step_tokens)) * token_bytes
+    spare = room - _largest_micro_batch(tokens, n_examples, footprint.lengths) * token_bytes
     kept = _kept_parameters(config, footprint, spare) if is_sharded else 0
     spare -= kept * footprint.element_bytes
     plan = MemoryPlan(
@@ -146,7 +170,7 @@ def choose_plan(
         is_quantized=footprint.is_quantized,
         keeps_transposes=keeps_transposes,
     )
-    return plan, memory - spare / _USABLE
+    return plan, hardware.memory - spare
 
 
 def smaller_plan(
@@ -193,7 +217,7 @@ def ways_to_save_memory(
     can_shard = n_ranks > 1 and not plan.is_quantized and (plan.kept_parameters > 0 or not plan.is_sharded)
     can_use_nf4 = config.quantize == "fp8" or not plan.is_quantized
 
-    tokens = min(plan.micro_batch_tokens // 2, _FEWEST_TOKENS)
+    tokens = min(plan.micro_batch_tokens // 2, _ADVISED_TOKENS)
     if tokens:
         ways[f"--micro-batch-tokens {tokens}"] = {"micro_batch_tokens": tokens}
     if plan.checkpointed_layers < plan.layers:

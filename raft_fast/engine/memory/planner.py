@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from raft_fast.batch.example import Example
-from raft_fast.batch.tokenize import SequenceEncoder
-from raft_fast.batch.tree import packed_length
-from raft_fast.config import InferenceConfig, Precision, Sharing, TrainConfig
-from raft_fast.engine.memory.footprint import Footprint
+from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
+from raft_fast.batch.tree import pack, packed_length
+from raft_fast.config import InferenceConfig, TrainConfig
+from raft_fast.engine.memory.footprint import Footprint, Lengths
 from raft_fast.engine.memory.plan import (
+    Hardware,
     MemoryPlan,
     choose_plan,
     describe,
@@ -29,6 +30,7 @@ from raft_fast.engine.ranks import Ranks, launched_ranks, own_device
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model import load
+from raft_fast.model.fast_path import Kernels
 from raft_fast.model.quantization import check_fp8_runs, is_quantized
 
 logger = logging.getLogger(__name__)
@@ -54,32 +56,38 @@ def _rough_length(example: Example, family: Family, n_negatives: int) -> float:
     return length
 
 
-def _longest(
-    examples: Sequence[Example], encoder: SequenceEncoder, n_negatives: int, sharing: Sharing
-) -> tuple[int, int]:
-    """Returns the tokens of the longest example once packed, and of the longest sequence.
+def _measure(examples: Sequence[Example], encoder: SequenceEncoder, config: TrainConfig) -> Lengths:
+    """Tokenises only the examples with the most text and image, and the one with the least."""
 
-    Only the examples with the most text and image are tokenised.
-    """
-    rough_length = partial(_rough_length, family=encoder.family, n_negatives=n_negatives)
-    longest_example = 0
+    def sequences_of(example: Example) -> list[TokenSequence]:
+        return encoder.answer_and_traces(example, example.answer, *_longest_traces(example, config.negatives))
+
+    tokens_of = partial(packed_length, sharing=config.sharing)
+    ordered = sorted(examples, key=partial(_rough_length, family=encoder.family, n_negatives=config.negatives))
+    groups = [sequences_of(example) for example in ordered[-_LONGEST_CANDIDATES:]]
+    packed = pack(max(groups, key=tokens_of), config.sharing)
+    longest = len(packed.tokens)
+    shortest = tokens_of(groups[-1] + sequences_of(ordered[0])) - tokens_of(groups[-1])
+
     longest_sequence = 0
-    for example in heapq.nlargest(_LONGEST_CANDIDATES, examples, rough_length):
-        sequences = encoder.answer_and_traces(example, example.answer, *_longest_traces(example, n_negatives))
-        longest_example = max(longest_example, packed_length(sequences, sharing))
-        longest_sequence = max(longest_sequence, *(len(sequence.tokens) for sequence in sequences))
-    return longest_example, longest_sequence
+    image_tokens = 0
+    for sequence in itertools.chain(*groups):
+        longest_sequence = max(longest_sequence, len(sequence.tokens))
+        image_tokens = max(image_tokens, sum(map(len, sequence.image_slots)))
+    return Lengths(longest, max(1, shortest), longest_sequence, len(packed.key_rows) / longest, image_tokens / longest)
 
 
-@dataclass(frozen=True)
-class Hardware:
-    kind: str  # "cuda" or "cpu"
-    count: int
-    memory: float  # bytes, of each
-    auto_dtype: torch.dtype  # what `--precision auto` means: bfloat16 on just those GPUs that have FlashAttention too
-
-    def dtype(self, precision: Precision) -> torch.dtype:
-        return self.auto_dtype if precision == "auto" else getattr(torch, precision)
+def _likely_kernels(config: TrainConfig, family: Family, hardware: Hardware) -> Kernels:
+    """Returns what would run on that hardware. Where that depends on what is installed, takes what needs more."""
+    is_recent_gpu = hardware.kind == "cuda" and hardware.auto_dtype == torch.bfloat16
+    attention: str = config.attention
+    if attention == "auto":
+        softcap, _ = family.softcaps()  # which only the flash-attn packages have
+        attention = "torch_varlen" if is_recent_gpu and config.precision != "float32" and not softcap else "sdpa"
+    layers: str = config.layer_kernels
+    if layers == "auto":
+        layers = "triton" if is_recent_gpu and not config.compile else "torch"
+    return Kernels(attention=attention, layers=layers)
 
 
 @dataclass(frozen=True)
@@ -101,22 +109,14 @@ class Planner:
     def __init__(self, config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example]) -> None:
         self._family = encoder.family
         self._model = load.random_model(self._family, self._family.config, torch.float32, torch.device("meta"))
-        self.longest, self._longest_sequence = _longest(rows, encoder, config.negatives, config.sharing)
+        self.lengths = _measure(rows, encoder, config)
 
-    def _has_flash_attention(self, config: TrainConfig, hardware: Hardware) -> bool:
-        if hardware.auto_dtype != torch.bfloat16 or config.precision == "float32" or config.attention == "sdpa":
-            return False
-        softcap, _ = self._family.softcaps()
-        return config.attention != "auto" or not softcap  # a soft cap needs a flash-attn package, which may be missing
-
-    def estimate(self, config: TrainConfig, hardware: Hardware) -> Estimate:
+    def estimate(self, config: TrainConfig, hardware: Hardware, kernels: Kernels | None = None) -> Estimate:
+        """`kernels` are those that will run, if they have been chosen."""
+        kernels = kernels or _likely_kernels(config, self._family, hardware)
         dtype = hardware.dtype(config.precision)
-        has_flash = self._has_flash_attention(config, hardware)
-        footprint = Footprint(self._model, self._family, config, dtype, self._longest_sequence, has_flash)
-        most_tokens = most_tokens_at_once(self._family, hardware.kind)
-        plan, expected = choose_plan(
-            config, footprint, hardware.memory, hardware.count, config.batch_size, self.longest, most_tokens
-        )
+        footprint = Footprint(self._model, self._family, config, dtype, kernels, self.lengths)
+        plan, expected = choose_plan(config, footprint, hardware, most_tokens_at_once(self._family, hardware.kind))
         return Estimate(plan, describe(plan, config, footprint), expected / 1e9, hardware.memory / 1e9)
 
     def _fits(self, config: TrainConfig, hardware: Hardware) -> bool:
@@ -151,9 +151,9 @@ class Planner:
                 return [f"{count} GPUs"]
         return []
 
-    def report(self, config: TrainConfig, hardware: Hardware) -> Estimate:
+    def report(self, config: TrainConfig, hardware: Hardware, kernels: Kernels | None = None) -> Estimate:
         """Logs and returns the estimate. If it does not fit, it has the ways in which it would."""
-        found = self.estimate(config, hardware)
+        found = self.estimate(config, hardware, kernels)
         logger.info("plan: %s; about %.3g of %.3g GB a rank", found.summary, found.expected_gb, found.available_gb)
         if found.fits:
             return found
@@ -163,21 +163,19 @@ class Planner:
             "warning: that may not fit. It would with one of: %s. A lower --max-image-tokens or shorter rows help "
             "too: the longest example has %d tokens",
             "; ".join([*ways, more_memory]),
-            self.longest,
+            self.lengths.longest,
         )
         return replace(found, ways_to_fit=tuple(ways))
 
 
 def plan_training(
-    config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example], dtype: torch.dtype, ranks: Ranks
+    config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example], kernels: Kernels, ranks: Ranks, free: int
 ) -> MemoryPlan:
-    """Logs and returns the plan for these ranks. All get the same one."""
+    """Logs and returns the plan for ranks that have `free` bytes before any weights are loaded. All get the same."""
     device = ranks.device
-    if config.quantize == "fp8":
-        check_fp8_runs(dtype, device)
-    own_memory = config.memory_gb * 1e9 if config.memory_gb else device_bytes(device)
+    own_memory = config.memory_gb * 1e9 if config.memory_gb else free
     hardware = Hardware(device.type, ranks.count, ranks.least(own_memory), load.resolve_precision("auto", device))
-    plan = Planner(config, encoder, rows).report(config, hardware).memory_plan
+    plan = Planner(config, encoder, rows).report(config, hardware, kernels).memory_plan
     return with_advice(plan, config, ranks)
 
 
@@ -215,5 +213,5 @@ def dry_run(config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Exampl
     logger.info("dry run: %s in %s, on %d %s rank(s)", encoder.family.name, precision, hardware.count, hardware.kind)
     found = planner.report(config, hardware)
     if found.fits:
-        logger.info("that should fit; the longest example has %d tokens", planner.longest)
+        logger.info("that should fit; the longest example has %d tokens", planner.lengths.longest)
     return found
