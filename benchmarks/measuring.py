@@ -58,7 +58,7 @@ def peak_bytes(run: Run, device: torch.device = DEVICE) -> int:
     return max(itertools.accumulate(changes, initial=0))
 
 
-def machine() -> dict[str, Any]:
+def machine(dtype: torch.dtype = DTYPE) -> dict[str, Any]:
     if DEVICE.type == "cuda":
         hardware = torch.cuda.get_device_name()
     else:
@@ -67,4 +67,4 @@ def machine() -> dict[str, Any]:
         )
     installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
     versions = {"python": platform.python_version()} | {name: installed.get(name) for name in _PACKAGES}
-    return {"hardware": hardware, "dtype": str(DTYPE).removeprefix("torch."), "versions": versions}
+    return {"hardware": hardware, "dtype": str(dtype).removeprefix("torch."), "versions": versions}

@@ -17,15 +17,16 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks import step_rivals as rivals
-from benchmarks.measuring import DEVICE, DTYPE, machine, peak_bytes, seconds
+from benchmarks.measuring import DEVICE, machine, peak_bytes, seconds
 from benchmarks.step_ours import OurStep
 from benchmarks.step_results import OURS, Entry, write_results
-from benchmarks.step_rivals import FITS, Fit, Step
+from benchmarks.step_rivals import Step
 from benchmarks.step_workloads import SHAPES, SIZES, Workload, save_family, workload
 from raft_fast.engine.ranks import Ranks, join_ranks
-from raft_fast.model.load import random_model
+from raft_fast.model.load import random_model, resolve_precision
 
 ON_GPU = DEVICE.type == "cuda"
+DTYPE = resolve_precision("auto", DEVICE)
 _ANSWERS, _TRACES, _ALL = slice(1), slice(1, 3), slice(3)
 SHARED_ROWS = f"{OURS} without a family file"
 _GPU_EXAMPLES = {"cub": 32, "large": 8, "text": 32}
@@ -33,7 +34,7 @@ _GPU_EXAMPLES = {"cub": 32, "large": 8, "text": 32}
 
 class Contender(NamedTuple):
     name: str
-    ways: list[tuple[str, Callable[[], Step]]]  # a note and a step; the first that memory allows competes
+    ways: list[tuple[str, Callable[[], Step]]]  # a note and a step each
     trains_on: slice = _ALL
 
 
@@ -42,15 +43,19 @@ def contenders(work: Workload, shape: str, ranks: Ranks, with_compile: bool) -> 
         return Contender(name, [("", partial(OurStep, work, ranks, **settings))])
 
     def rival(name: str, batching: Any, trains_on: slice = _ALL, **options: Any) -> Contender:
-        fits = [fit for fit in FITS if fit.examples <= len(work.examples)] if ON_GPU else [Fit(1)]
-        # Its backward pass would run outside the trainer here, where a recomputed layer is not on the fast path.
-        fits = [fit for fit in fits if not (fit.checkpointing and batching is rivals.raft_trainer)]
-        notes = [(f"{fit.examples} at once" + ", checkpointed" * fit.checkpointing) * ON_GPU for fit in fits]
-        steps = [partial(rivals.rival_step, partial(batching, **options), work, fit) for fit in fits]
-        return Contender(name, list(zip(notes, steps, strict=True)), trains_on)
+        ways = []
+        for fit in rivals.fits(work):
+            if fit.attention == "eager" and batching in (rivals.flat, rivals.raft_trainer):  # they bring their own
+                continue
+            # Its backward pass would run outside the trainer here, where a recomputed layer is not on the fast path.
+            if fit.checkpointing and batching is rivals.raft_trainer:
+                continue
+            make = partial(rivals.rival_step, partial(batching, **options), work, fit)
+            ways.append((fit.describe(work.stock.dtype), make))
+        return Contender(name, ways, trains_on)
 
     uncached: dict[str, Any] = {"image_cache_mb": 0}
-    plain: dict[str, Any] = {"layer_kernels": "stock"}
+    plain: dict[str, Any] = {"layer_kernels": "stock", "attention": "auto" if ON_GPU else "sdpa"}
     unfused = plain | {"with_pefts_lora": True, "micro_batch_tokens": 4096}  # they keep more than the plan expects
     chosen = [ours(OURS)]
     if shape != "text":
@@ -75,8 +80,8 @@ def contenders(work: Workload, shape: str, ranks: Ranks, with_compile: bool) -> 
         ours("2. And the prefix tree", **uncached, **unfused),
         ours("3. And the image cache", **unfused),
     ]
+    chosen.append(ours("4. And our LoRA layers", **plain))
     if ON_GPU:
-        chosen.append(ours("4. And our LoRA layers", **plain))  # on a CPU, that is ours
         chosen.append(ours(f"{OURS} --layer-kernels liger", layer_kernels="liger"))
     if with_compile:
         chosen.append(ours(f"{OURS} --compile", compile=True))
@@ -111,23 +116,34 @@ def _warm_up(make: Callable[[], Step]) -> tuple[Step, Entry]:
 
 
 def first_step(contender: Contender) -> tuple[Step | None, Entry]:
+    """Sets the contender up, and takes its first step. See `step_rivals.fits` for the way that is chosen."""
+    started = []
     for note, make in contender.ways:
         try:
             step, entry = _warm_up(make)
-            if isinstance(step, OurStep) and step.is_quantized:
-                note = f"its weights take {step.weight_bytes() / 1e9:.3g} GB beside that peak"
-            return step, entry | {"note": note}
         except Exception as error:
             cause = _cause(error)
+        else:
+            if isinstance(step, OurStep) and step.is_quantized:
+                note = f"its weights take {step.weight_bytes() / 1e9:.3g} GB beside that peak"
+            if ON_GPU or len(contender.ways) == 1:
+                return step, entry | {"note": note}
+            started.append((seconds(step), step, entry | {"note": note}))
+            continue
         _free_memory()
         if cause != "out of memory":
             break
-    return None, {"note": f"failed: {cause}"}
+    if not started:
+        return None, {"note": f"failed: {cause}"}
+    (fastest, step, entry), *slower = sorted(started, key=lambda timed: timed[0])
+    for taken, _, other in slower:
+        entry["note"] += f"; {taken / fastest:.2f}\u00d7 as long with {other['note']}"
+    return step, entry
 
 
-def _disagrees(entry: Entry, ours: Entry) -> bool:
+def _disagrees(entry: Entry, ours: Entry, dtype: torch.dtype) -> bool:
     pairs = zip(entry["first_step"], ours.get("first_step", ()), strict=False)
-    return not all(math.isclose(*pair, rel_tol=5e-2 if ON_GPU else 1e-4) for pair in pairs)
+    return not all(math.isclose(*pair, rel_tol=1e-4 if dtype == torch.float32 else 5e-2) for pair in pairs)
 
 
 def measure(work: Workload, chosen: list[Contender], rounds: int) -> Iterator[dict[str, Entry]]:
@@ -154,7 +170,7 @@ def measure(work: Workload, chosen: list[Contender], rounds: int) -> Iterator[di
         if step:
             steps[name] = step
             # These must all train the same model. Quantised weights are another.
-            if trains_on == _ALL and "--quantize" not in name and _disagrees(entry, entries[OURS]):
+            if trains_on == _ALL and "--quantize" not in name and _disagrees(entry, entries[OURS], work.stock.dtype):
                 entries[name]["note"] += "; failed: its first loss or gradient norm is not ours"
             take_turn(name)
         yield entries
@@ -175,7 +191,7 @@ def write_profile(work: Workload, ranks: Ranks, path: Path) -> None:
     step = OurStep(work, ranks)
     for _ in range(2):
         step()
-    setting = "{hardware}, {dtype}".format(**machine())
+    setting = "{hardware}, {dtype}".format(**machine(DTYPE))
     path.write_text(
         f"# Our step by kernel\n\n{setting}, {len(work.examples)} example(s), {step.kernels}.\n{step.profile()}"
     )
@@ -188,7 +204,7 @@ def main() -> int:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--compile", action="store_true", help="also measure compiled layers, which take minutes to build"
+        "--compile", action="store_true", help="also measure compiled layers, which take a while to build"
     )
     parser.add_argument("--results", type=Path, default=Path("runs/benchmarks"))
     parser.add_argument("--only", nargs="+", metavar="NAME", help="the rivals to measure beside ours")
@@ -199,7 +215,7 @@ def main() -> int:
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("raft_fast").setLevel(logging.INFO)
 
-    results: dict[str, Any] = machine() | {"size": options.size, "rounds": options.rounds, "shapes": {}, "examples": {}}
+    results = machine(DTYPE) | {"size": options.size, "rounds": options.rounds, "shapes": {}, "examples": {}}
     if options.resume and (options.results / "step.json").exists():
         results = json.loads((options.results / "step.json").read_bytes())
     with tempfile.TemporaryDirectory() as folder, join_ranks() as ranks:

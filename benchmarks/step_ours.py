@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from peft.tuners import lora
 
-from benchmarks.measuring import DEVICE, DTYPE, seconds
+from benchmarks.measuring import DEVICE, seconds
 from benchmarks.step_workloads import Workload
 from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.start import start
@@ -30,7 +30,8 @@ class OurStep:
             free, total = torch.cuda.mem_get_info()
             unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             memory["memory_gb"] = (free + unused if "quantize" in settings else total) / 1e9
-        defaults = {"precision": str(DTYPE).removeprefix("torch."), "startup_check": not self.kernels}
+        defaults: dict[str, Any] = {"precision": str(work.stock.dtype).removeprefix("torch."), "compile": False}
+        defaults["startup_check"] = not self.kernels
         config = work.config.model_copy(update=memory | defaults | settings)
         stock = copy.deepcopy(work.stock) if config.shard_weights == "always" else work.model()
         stock, self.is_quantized = quantize_like_loaded(stock, config.quantize, work.family), config.quantize != "none"

@@ -1,5 +1,6 @@
 """The other ways to take the step, on stock transformers and peft. Their batches are made ahead, at no cost to them."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, TrainingArguments
 
-from benchmarks.measuring import DEVICE, DTYPE
+from benchmarks.measuring import DEVICE
 from benchmarks.step_workloads import Workload
 from benchmarks.trl_datasets import datasets_for_trl
 from raft_fast import RAFTTrainer
@@ -32,16 +33,40 @@ Rival = Callable[[Workload, Any], Batching]
 
 
 class Fit(NamedTuple):
-    examples: int  # in a micro-batch
+    """How a rival's user might set it up."""
+
+    examples: int = 1  # in a micro-batch
     checkpointing: bool = False
+    in_float32: bool = False  # in place of our precision
+    attention: str = "sdpa"  # the language model's
+
+    def describe(self, dtype: torch.dtype) -> str:
+        if DEVICE.type == "cuda":
+            return f"{self.examples} at once" + ", checkpointed" * self.checkpointing
+        precision = "float32" if self.in_float32 else str(dtype).removeprefix("torch.")
+        return f"{precision} and {self.attention}"
 
 
-FITS = [Fit(16), Fit(8), Fit(4), Fit(2), Fit(1), Fit(4, True)]  # the first that memory allows competes
+_MOST_EAGER_TOKENS = 1024  # of a sequence. Beyond it, the scores that eager attention keeps outgrow the memory
+
+
+def fits(work: Workload) -> list[Fit]:
+    """Returns the set-ups to try. On a GPU the first that memory allows competes, and on a CPU the fastest."""
+    if DEVICE.type == "cuda":
+        largest_first = [Fit(16), Fit(8), Fit(4), Fit(2), Fit(1), Fit(4, checkpointing=True)]
+        return [fit for fit in largest_first if fit.examples <= len(work.examples)]
+    if work.stock.dtype == torch.float32:
+        return [Fit()]
+    found = [Fit(), Fit(in_float32=True)]
+    if max(len(sequence.tokens) for sequence in work.groups[0]) <= _MOST_EAGER_TOKENS:
+        found.append(Fit(attention="eager"))
+    return found
 
 
 def _attention(work: Workload) -> str:
-    paths = FAST_PATHS["attention"]
-    return next(name for name in paths if not paths[name].why_unavailable(work.family, DTYPE, DEVICE, False))
+    """Returns the best attention that a library offers. The blocks are our own."""
+    paths = {name: path for name, path in FAST_PATHS["attention"].items() if name != "blocks"}
+    return next(name for name in paths if not paths[name].why_unavailable(work.family, work.stock.dtype, DEVICE, False))
 
 
 def equation_10(answers: Tensor, positives: Tensor, negatives: Tensor, beta: float) -> Tensor:
@@ -216,8 +241,9 @@ def raft_trainer(work: Workload, model: Any) -> Batching:
 
 
 def rival_step(rival: Rival, work: Workload, fit: Fit) -> Step:
-    """Forward, backward, clipping and AdamW, under autocast on a GPU as `Trainer` runs them."""
-    stock = work.model()
+    """Forward, backward, clipping and AdamW, under autocast in bf16 as `Trainer` runs them."""
+    stock = copy.deepcopy(work.stock).float() if fit.in_float32 else work.model()
+    stock.get_decoder().config._attn_implementation = fit.attention
     work.family.patch(stock, Patches(), register_vision_attention(_attention(work)))  # the tower, as with flash-attn
     if fit.checkpointing:
         stock.gradient_checkpointing_enable({"use_reentrant": False})
@@ -230,7 +256,7 @@ def rival_step(rival: Rival, work: Workload, fit: Fit) -> Step:
     def step() -> tuple[float, float]:
         total = torch.zeros((), device=DEVICE)
         for loss in losses:
-            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=torch.bfloat16 == DTYPE):
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=stock.dtype == torch.bfloat16):
                 share = loss() / len(losses)
             share.backward()
             total += share.detach()
