@@ -43,7 +43,7 @@ def contenders(work: Workload, shape: str, ranks: Ranks, with_compile: bool) -> 
         return Contender(name, [("", partial(OurStep, work, ranks, **settings))])
 
     def rival(name: str, batching: Any, trains_on: slice = _ALL, **options: Any) -> Contender:
-        ways = []
+        ways: list[tuple[str, Callable[[], Step]]] = []
         for fit in rivals.fits(work):
             if fit.attention == "eager" and batching in (rivals.flat, rivals.raft_trainer):  # they bring their own
                 continue
@@ -215,7 +215,8 @@ def main() -> int:
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("raft_fast").setLevel(logging.INFO)
 
-    results = machine(DTYPE) | {"size": options.size, "rounds": options.rounds, "shapes": {}, "examples": {}}
+    results = machine(DTYPE)
+    results.update(size=options.size, rounds=options.rounds, shapes={}, examples={})
     if options.resume and (options.results / "step.json").exists():
         results = json.loads((options.results / "step.json").read_bytes())
     with tempfile.TemporaryDirectory() as folder, join_ranks() as ranks:
