@@ -337,16 +337,19 @@ def test_a_server_that_is_not_there(settings, capsys):
 
 
 @pytest.mark.parametrize("status", [400, 403])
-def test_rows_that_keep_failing_are_named_and_change_nothing_for_the_others(server, settings, capsys, status):
-    """The error quotes the request, and so names every field."""
-    tiny.write_rows(settings["data"].parent, [{"question": f"Row {i}" + "!" * (i % 2), "answer": 4} for i in range(50)])
+def test_rows_that_keep_failing_are_named_and_change_nothing_for_the_others(
+    server, settings, capsys, monkeypatch, status
+):
+    """The error quotes the request, and so names every field. More rows fail than a broken server is allowed."""
+    monkeypatch.setattr("raft_fast.teacher.server._ROWS_FAILING_LATER", 3)
+    tiny.write_rows(settings["data"].parent, [{"question": f"Row {i}" + "!" * (i % 2), "answer": 4} for i in range(8)])
     server.behaviour = lambda body, number: (
         refusal(status, f"Too long: {body}") if "!" in str(body) else willing(body, number)
     )
     for k in (2, 4):
         assert sample(settings | {"k": k}) == 1
         assert f"rows.jsonl:4: HTTP {status}" in capsys.readouterr().err
-        assert pool_sizes(settings) == [k, 0] * 25
+        assert pool_sizes(settings) == [k, 0] * 4
     assert {(body["top_k"], body["n"]) for body in server.requests if "!" not in str(body)} == {(-1, 2)}
 
 
