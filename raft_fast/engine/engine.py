@@ -18,7 +18,6 @@ from raft_fast.batch.loader import prefetch
 from raft_fast.batch.tokenize import Decoding, TokenSequence
 from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import Sharing
-from raft_fast.engine.loss_scale import LossScale
 from raft_fast.engine.memory.plan import MemoryPlan, device_bytes, explaining_out_of_memory, host_bytes
 from raft_fast.engine.ranks import Ranks, release_memory
 from raft_fast.engine.resident import ResidentModel
@@ -35,6 +34,34 @@ from raft_kernels.sequences_torch import sequence_sums
 logger = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
+
+FIRST_SCALE = 2.0**16
+_LARGEST_SCALE = 2.0**24
+_GROWTH_INTERVAL = 100  # steps. Each doubling may cost one repeated step
+
+
+class LossScale:
+    """The factor on the loss: 1 unless the run is in float16. All ranks see the same overflows, so theirs agree.
+
+    float16's smallest number is 6e-8, and the reasoning term's gradients lie below that. A step whose gradient
+    overflows is taken again at half the scale, so no batch is lost and the schedule holds.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.is_on = dtype == torch.float16
+        self.value = FIRST_SCALE if self.is_on else 1.0
+
+    def halve(self) -> bool:
+        """Halves the scale after an overflow. Returns False if it is already 1: the overflow then has another cause."""
+        if self.value <= 1:
+            return False
+        self.value /= 2
+        return True
+
+    def after_step(self, step: int) -> None:
+        """Doubles the scale at fixed step numbers. It needs no counter, so a checkpoint stores only the value."""
+        if self.is_on and step % _GROWTH_INTERVAL == 0:
+            self.value = min(2 * self.value, _LARGEST_SCALE)
 
 
 def free_bytes_beside(model: Any) -> float:

@@ -8,20 +8,19 @@ import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from peft import PeftConfig
-from torch import Tensor
+from torch import Tensor, nn
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.batch.tree import PackedBatch, load_pixels, pack
+from raft_fast.batch.tree import load_pixels, pack
 from raft_fast.config import ModelConfig, Quantize, Sharing, TuningConfig
-from raft_fast.engine.emulation import check_fp8_products, emulated
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError, loading
 from raft_fast.families.base import Family, VisionFamily
@@ -31,6 +30,7 @@ from raft_fast.model.load import adapt, random_model, resolve_precision
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.quantization import is_quantized, quantize_like_loaded
 from raft_fast.objectives import Scores
+from raft_kernels.frozen import FP8Weight
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +40,11 @@ _WINDOW = 48
 _VOCABULARY = 8192  # the real one would take several times the memory of the two layers
 # A matrix's gradient may err by so many times the stock passes' own error in this precision, plus the slack.
 _TIMES_STOCK = 3.0
-_TIMES_EMULATED = 2.0  # in FP8, whose own error is large
+_TIMES_STOCK_IN_FP8 = 2.0  # whose own error is large
 _SLACK = 5e-3
+_FP8_ROWS = 48
+_MOST_PRODUCT_ERROR = 0.02  # of an FP8 product's row: several times the rounding of its sum to bf16
+_NEAR_A_TIE = 2**-8  # relative to the value. Ada rounds through float16, and may then take the other neighbour
 # Scored beside the example's own replies. Those may be one token, whose rounding no limit for a mean would allow.
 _REPLY = (
     "There are two ways to read this question. The first is the simpler one, and it agrees with all that we have been "
@@ -56,10 +59,8 @@ def refusal(finding: str, kernels: Kernels, sharing: Sharing, dtype: torch.dtype
     flags = []
     if kernels.attention != "sdpa":
         flags.append("--attention sdpa")
-    if kernels.layers in ("triton", "liger"):
-        flags.append("--layer-kernels stock")
-    if kernels.layers == "compiled":
-        flags.append("--no-compile")
+    if kernels.layers != "stock":
+        flags.append("--no-compile" if kernels.layers == "compiled" else "--layer-kernels stock")
     if kernels.loss != "torch":
         flags.append("--loss-backend torch")
     if sharing != "none":
@@ -136,7 +137,7 @@ def _two_layers(
     model.get_input_embeddings().requires_grad_(False)  # no kernel of ours touches them
     for name, value in model.named_parameters():
         if "lora_B" in name:
-            torch.nn.init.normal_(value, std=0.2 * tuning.lora_rank**0.5 / tuning.lora_alpha)
+            nn.init.normal_(value, std=0.2 * tuning.lora_rank**0.5 / tuning.lora_alpha)
     return model.train()
 
 
@@ -156,6 +157,42 @@ def _probe_sequences(encoder: SequenceEncoder, examples: Sequence[Example]) -> l
     return sequences
 
 
+def _own_rows(weight: FP8Weight, x: Tensor) -> Tensor:
+    """Returns the float32 values to which the weight's own quantiser rounds `x`. Raises unless they are the nearest."""
+    rows = weight.quantize_rows(x)
+    values = rows.values.float() * rows.scales
+    scales = x.float().abs().amax(1, keepdim=True) / 448
+    nearest = (x / scales).to(torch.float8_e4m3fn).float() * scales
+    allowed = (nearest - x).abs() + _NEAR_A_TIE * x.abs()
+    if ((values - x).abs() > allowed).any():
+        raise UserError("it does not round each row to the nearest FP8 values")
+    return values
+
+
+def _check_product(actual: Tensor, expected: Tensor) -> None:
+    errors = (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
+    error = errors.nan_to_num(torch.inf).max()
+    if error > _MOST_PRODUCT_ERROR:
+        raise UserError(f"its FP8 products differ from a plain emulation by {error:.1e}")
+
+
+@torch.no_grad()
+def check_fp8_products(model: nn.Module, dtype: torch.dtype) -> None:
+    """Runs each FP8 weight both ways on random rows, and raises a UserError if a row is wrong.
+
+    The rows span six powers of ten, as the gradients of answers and traces do. A weight's gradient would hide the
+    small ones.
+    """
+    for weight in fp8_weights(model):
+        matrix = weight.values.float() * weight.scale
+        sizes = torch.logspace(3, -3, _FP8_ROWS, device=matrix.device)[:, None]
+        x = (sizes * torch.randn(_FP8_ROWS, matrix.shape[1], device=matrix.device)).to(dtype)
+        grad = (sizes * torch.randn(_FP8_ROWS, matrix.shape[0], device=matrix.device)).to(dtype)
+        bias = 0 if weight.bias is None else weight.bias
+        _check_product(weight.forward(x), _own_rows(weight, x) @ matrix.T + bias)
+        _check_product(weight.backward(grad), _own_rows(weight, grad) @ matrix)
+
+
 class Trial:
     """Two random layers, and with images two blocks of the vision encoder, on which kernels are checked."""
 
@@ -169,24 +206,20 @@ class Trial:
         self._device = device
         self._findings: dict[Kernels, str] = {}
         self._sequences = _probe_sequences(encoder, rows)
-        self._probe = self._packed(self._sequences)
-        tuning = _tuning(config, has_images=bool(self._probe.images))
-
-        # The exact results are float32's. The stock errors show what this precision costs without any fast path.
-        self._model = _two_layers(self._family, tuning, self.dtype, device, self.quantize)
-        if self.dtype == torch.float32 and not is_quantized(self.quantize, self._family):
-            self._exact = self._stock_results(self._model)
-            self._stock_errors = self._errors(self._exact)
-        else:
-            self._exact = self._stock_results(dequantized(self._model))
-            stock = emulated(self._model) if self.quantize == "fp8" else self._model
-            self._stock_errors = self._errors(self._stock_results(stock))
-
-    def _packed(self, sequences: Sequence[TokenSequence]) -> PackedBatch:
-        batch = pack(sequences, self.sharing)
+        probe = pack(self._sequences, self.sharing)
         if isinstance(self._family, VisionFamily):
-            batch = replace(batch, pixels=load_pixels(self._family, batch.images))
-        return batch.to(self._device)
+            probe = replace(probe, pixels=load_pixels(self._family, probe.images))
+        self._probe = probe.to(device)
+        tuning = _tuning(config, has_images=bool(self._probe.images))
+        self._model = _two_layers(self._family, tuning, self.dtype, device, self.quantize)
+        self._is_exact = self.dtype == torch.float32 and not is_quantized(self.quantize, self._family)
+        self._exact = self._stock_results(self._model if self._is_exact else dequantized(self._model))
+
+    @cached_property
+    def _stock_errors(self) -> Tensor:
+        """What this precision costs without any fast path. That includes FP8's products, so they are checked apart."""
+        check_fp8_products(self._model, self.dtype)
+        return self._errors(self._exact if self._is_exact else self._stock_results(self._model))
 
     def _results(self, model: PackedModel, logprobs: Tensor, is_fused: bool) -> list[Tensor]:
         """Returns the log-probabilities, and each weight's gradient of a loss that also has the reasoning term."""
@@ -215,21 +248,16 @@ class Trial:
         """Returns how far those kernels' results lie from the float32 ones. Raises a UserError if that is too far."""
         if kernels in self._findings:
             return self._findings[kernels]
+        times = _TIMES_STOCK_IN_FP8 if self.quantize == "fp8" else _TIMES_STOCK
+        limits = times * self._stock_errors + _SLACK
         model = PackedModel(self._model, self._family, kernels)
         with model.patches:
-            check_fp8_products(model, self.dtype)
             errors = self._errors(self._results(model, model(self._probe), is_fused=True))
-
-        baseline = "the model's own"
-        times = _TIMES_STOCK
-        if self.quantize == "fp8":
-            baseline = "a plain emulation of FP8"
-            times = _TIMES_EMULATED
         finding = (
             f"gradients differ from the float32 ones by {errors.max():.1e} at most, "
-            f"and {baseline} by {self._stock_errors.max():.1e}"
+            f"and the model's own by {self._stock_errors.max():.1e}"
         )
-        if (errors > times * self._stock_errors + _SLACK).any() or not errors.isfinite().all():
+        if (errors > limits).any() or not errors.isfinite().all():
             raise UserError(f"its {finding}")
         scope = "two random layers and an image" if self._probe.images else "two random layers"
         self._findings[kernels] = f"on {scope}, the {finding}"
@@ -240,7 +268,7 @@ class Trial:
 def warn_of_untrained_stop_token(engine: Engine, stop_token: int) -> None:
     """A base model's unused tokens have one and the same row in the head, and LoRA cannot tell them apart."""
     head = engine.model.stock.get_output_embeddings()
-    if type(head) is not torch.nn.Linear:
+    if type(head) is not nn.Linear:
         return
     weight: Any = head.weight
     if engine.zero and engine.plan.is_sharded:
@@ -278,9 +306,8 @@ def check_real_weights(engine: Engine, encoder: SequenceEncoder, examples: Seque
     differences = (fast - plain).abs().nan_to_num(torch.inf, torch.inf)
     mean, largest = engine.ranks.max(torch.stack([differences.mean(), differences.max()])).tolist()
     quantize = "fp8" if fp8_weights(model) else "none"
-    own_pass = "the model's own forward pass in FP8" if quantize == "fp8" else "the model's own forward pass"
     finding = (
-        f"the fast path differs from {own_pass} by {mean:.1e} nats a token on average "
+        f"the fast path differs from the model's own forward pass by {mean:.1e} nats a token on average "
         f"and {largest:.1e} at most, over {len(fast)} tokens in reply to {example.source}"
     )
     mean_limit, largest_limit = tolerances(model, engine.dtype)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import nn
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.tokenize import SequenceEncoder
@@ -26,7 +25,7 @@ from raft_fast.model import load
 from raft_fast.model.fast_path import Kernels, layers_of, recompute
 from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.packed import PackedModel
-from raft_fast.model.quantization import check_fp8_runs, keep_4bit_trainable
+from raft_fast.model.quantization import keep_4bit_trainable
 from raft_fast.model.scoring import ScoringModel
 from raft_fast.model.shared_rows.check import SharedRowsCheck
 from raft_fast.model.shared_rows.model import SharedRowsModel
@@ -60,8 +59,6 @@ def start(
     resident.switch_to(weights, ranks.device)
 
     # Choose the kernels. Their trial's memory is free again when the weights load.
-    if config.quantize == "fp8":
-        check_fp8_runs(dtype, ranks.device)
     candidates = find_candidates(config, family, dtype, ranks)
     workload = _workload(config, family, rows, candidates)
     kernels = resident.once(("kernels", workload), partial(_kernels, config, encoder, rows, candidates, ranks))
@@ -85,10 +82,14 @@ def start(
         adapted = load.adapt(stock, config.adapter, training, training.seed if training else 0)
         cache_bytes = 0 if trains_vision else _image_cache_bytes(config, ranks)
         model = _scoring_model(adapted, family, kernels, cache_bytes)
-        if stays_loaded and isinstance(family, VisionFamily) and not _has_vision_adapter(stock):
+        in_vision = load.vision_modules(stock)
+        has_vision_adapter = any(isinstance(module, BaseTunerLayer) for module in in_vision)
+        if stays_loaded and isinstance(family, VisionFamily) and not has_vision_adapter:
             new_cache = partial(ImageFeatures, family, cache_bytes, outlives_run=True)
             model.image_features = resident.once(("images", cache_bytes, family.preprocessing()), new_cache)
-        recompute(_checkpointed_layers(stock, plan, trains_vision), model.patches)
+        recompute(layers_of(stock.get_decoder())[: plan.checkpointed_layers], model.patches)
+        if trains_vision:
+            recompute([layer for layer in layers_of(stock) if layer in in_vision], model.patches)
 
         # Hand what trains, or is sharded, to DeepSpeed.
         zero: ZeroModel | FlatAdapter | None = None
@@ -165,17 +166,6 @@ def _image_cache_bytes(config: Execution, ranks: Ranks) -> int:
     if config.image_cache_mb is None:
         return ranks.least(host_bytes() / 4)
     return ranks.least(config.image_cache_mb * 2**20)
-
-
-def _has_vision_adapter(stock: Any) -> bool:
-    return any(isinstance(module, BaseTunerLayer) for module in load.vision_modules(stock))
-
-
-def _checkpointed_layers(stock: Any, plan: MemoryPlan, trains_vision: bool) -> list[nn.Module]:
-    layers = layers_of(stock.get_decoder())[: plan.checkpointed_layers]
-    if trains_vision:
-        layers += load.vision_modules(stock) & set(layers_of(stock))
-    return layers
 
 
 def _scoring_model(adapted: Any, family: Family, kernels: Kernels, image_cache_bytes: int) -> ScoringModel:

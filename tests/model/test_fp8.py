@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.step_workloads import SHAPES, save_family, workload
 from raft_fast.batch.tree import pack
 from raft_fast.commands.export import ExportConfig, export
-from raft_fast.engine.emulation import check_fp8_products
+from raft_fast.engine.self_check import check_fp8_products
 from raft_fast.errors import UserError
 from raft_fast.families import load_family
 from raft_fast.model import quantization

@@ -5,8 +5,7 @@ import pytest
 from benchmarks.reasoning_term import float16_survival
 from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import TrainConfig
-from raft_fast.engine import loss_scale
-from raft_fast.engine.engine import Engine
+from raft_fast.engine.engine import FIRST_SCALE, Engine
 from raft_fast.errors import Stopped, UserError
 from raft_fast.training import loop
 from reference import tiny
@@ -24,10 +23,10 @@ def settings(tiny_model, tmp_path):
 
 def test_no_step_is_lost_to_an_overflow_and_a_resumed_run_keeps_its_scale(settings, train_here, monkeypatch):
     recipe = {"steps": 4, "lr": 1e-3, "beta": 1.0}
-    monkeypatch.setattr(loss_scale, "_GROWTH_INTERVAL", 3)
+    monkeypatch.setattr("raft_fast.engine.engine._GROWTH_INTERVAL", 3)
     train_here(**settings | recipe)
     ours = read_lines(settings["output"] / "metrics.jsonl")
-    assert 1 < ours[0]["loss_scale"] < loss_scale.FIRST_SCALE
+    assert 1 < ours[0]["loss_scale"] < FIRST_SCALE
     plain = PlainRaft(settings["model"], settings["adapter"], settings["data"]).train(**recipe)
     for key in ("loss", "grad_norm"):
         assert [step[key] for step in ours] == pytest.approx([step[key] for step in plain], rel=0.01)
@@ -44,14 +43,14 @@ def test_no_step_is_lost_to_an_overflow_and_a_resumed_run_keeps_its_scale(settin
     with pytest.raises(Stopped):
         train_here(**broken | recipe)
     train_here(**broken | recipe)
-    assert scales[3] == 2 * ours[2]["loss_scale"] != loss_scale.FIRST_SCALE
+    assert scales[3] == 2 * ours[2]["loss_scale"] != FIRST_SCALE
     resumed = outcome(broken["output"])
     assert all(resumed[name] == value for name, value in outcome(settings["output"]).items())
 
 
 def test_a_gradient_that_overflows_at_every_scale_names_float32(settings, train_here, monkeypatch):
     backward = Engine.backward
-    monkeypatch.setattr(loss_scale, "FIRST_SCALE", 4.0)
+    monkeypatch.setattr("raft_fast.engine.engine.FIRST_SCALE", 4.0)
     monkeypatch.setattr(Engine, "backward", lambda engine, loss: backward(engine, 1e9 * loss))
     with pytest.raises(UserError, match=r"step 1: .*not finite.*--precision float32"):
         train_here(**settings)

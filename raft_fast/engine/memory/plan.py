@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,15 +26,9 @@ MOST_TOKENS = {"cuda": 8192, "cpu": 2048}  # in a micro-batch, for a model as wi
 _7B_WIDTH = 3584
 _MOST_GROWTH = 16  # of that cap, for a narrower model
 _ADVISED_TOKENS = 2048  # the most that advice on saving memory names
-
-
-class _Margin(NamedTuple):
-    on_activations: float  # a factor, for fragmentation
-    gpu_bytes: float  # for the loss's tiles, and the buffers of cuBLAS, DeepSpeed and NCCL
-
-
-_MARGIN_ALONE = _Margin(1.05, 0.4e9)
-_MARGIN_WITH_OTHERS = _Margin(1.2, 1.5e9)  # several ranks cannot take a step again
+# A factor on the activations, for fragmentation; and a GPU's bytes for the loss's tiles, cuBLAS, DeepSpeed and NCCL.
+_MARGIN_ALONE = 1.05, 0.4e9
+_MARGIN_WITH_OTHERS = 1.2, 1.5e9  # several ranks cannot take a step again
 
 
 @dataclass(frozen=True)
@@ -138,8 +132,8 @@ def choose_plan(
 ) -> tuple[MemoryPlan, float]:
     """Returns the plan, and its bytes on each rank: more than the hardware has, if nothing fits."""
     n_ranks = hardware.count
-    margin = _MARGIN_ALONE if n_ranks == 1 else _MARGIN_WITH_OTHERS
-    usable = hardware.memory - margin.gpu_bytes if hardware.kind == "cuda" else hardware.memory
+    factor, buffer_bytes = _MARGIN_ALONE if n_ranks == 1 else _MARGIN_WITH_OTHERS
+    usable = hardware.memory - buffer_bytes if hardware.kind == "cuda" else hardware.memory
     n_examples = math.ceil(config.batch_size / n_ranks)
     fewest_tokens = _largest_micro_batch(config.micro_batch_tokens or 1, n_examples, footprint.lengths)
     layer_counts = list(range(footprint.layers + 1))
@@ -149,7 +143,7 @@ def choose_plan(
     # Take the first option that has room for the fewest tokens, or else the last.
     for is_sharded, checkpointed in itertools.product(_sharding_options(config, footprint, n_ranks), layer_counts):
         room = usable - footprint.fixed_bytes(config, is_sharded, n_ranks)
-        token_bytes = margin.on_activations * footprint.token_bytes(checkpointed)
+        token_bytes = factor * footprint.token_bytes(checkpointed)
         if fewest_tokens * token_bytes <= room:
             break
 

@@ -142,12 +142,8 @@ class Planner:
 
     def _gpus_that_fit(self, config: TrainConfig, hardware: Hardware) -> list[str]:
         """Returns the smallest larger number of such GPUs on which the run fits, if there is one."""
-        for count in _GPU_COUNTS:
-            if (
-                hardware.kind == "cuda"
-                and count > hardware.count
-                and self._fits(config, replace(hardware, count=count))
-            ):
+        for count in _GPU_COUNTS if hardware.kind == "cuda" else ():
+            if count > hardware.count and self._fits(config, replace(hardware, count=count)):
                 return [f"{count} GPUs"]
         return []
 
