@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from raft_fast.commands.settings import resolve
+from raft_fast.commands.train import TrainResult
 from raft_fast.config import TrainConfig
 from raft_fast.data.in_memory import as_file, is_path
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import EvalConfig
-from raft_fast.training.result import TrainResult
 
 
 @contextmanager

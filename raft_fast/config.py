@@ -1,8 +1,11 @@
 """The settings, once: these classes are the recipe's schema, the flags and their help.
 
 A command's settings are flat, and inherit from sections. A function names the one section that it reads.
+Each section declares what its settings affect, and a setting that differs from its section declares its own.
 """
 
+import enum
+import inspect
 import math
 import os
 from pathlib import Path
@@ -28,9 +31,39 @@ else:
     ObjectiveName = Literal[tuple(OBJECTIVES)]
 
 
+class Affects(enum.Flag):
+    """The part of a result that a setting can change. Fingerprints, reports and model cards select settings by it."""
+
+    NOTHING = enum.auto()  # where files go, and how the work is carried out
+    ROWS = enum.auto()  # which rows are read, and how. A fingerprint holds the rows' checksum instead.
+    MODEL = enum.auto()  # which model runs, and how it is prompted
+    TRAINING = enum.auto()  # the trained weights
+    VALIDATION = enum.auto()  # which weights of a run are the best
+    REPLIES = enum.auto()  # the generated text
+    VERDICTS = enum.auto()  # which replies count as right
+
+
 class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
     not_from_recipe: ClassVar[tuple[str, ...]] = ()  # settings that this command leaves in a recipe unread
+    affects: ClassVar[Affects]
+
+    @classmethod
+    def section_of(cls, name: str) -> type["Settings"]:
+        """Returns the class that first declares that setting."""
+        return next(section for section in reversed(cls.__mro__) if name in inspect.get_annotations(section))
+
+    @classmethod
+    def affecting(cls, parts: Affects) -> list[str]:
+        """Returns the names of the settings that affect any of those parts of a result."""
+        names = []
+        for name in cls.model_fields:
+            section = cls.section_of(name)
+            own = [note for note in section.model_fields[name].metadata if isinstance(note, Affects)]
+            declared = own[0] if own else vars(section)["affects"]
+            if declared in parts:
+                names.append(name)
+        return names
 
     @pydantic.field_validator("*")
     @classmethod
@@ -78,6 +111,8 @@ AnswerFormat = Literal["auto", "text", "letter", "index0", "index1", "solution"]
 class DataConfig(Settings):
     """How a data file is read."""
 
+    affects = Affects.ROWS
+
     columns: tuple[str, ...] = ()
     """FIELD=COLUMN pairs for columns that are not recognised, such as question=Frage. FIELD= leaves a field out."""
     question: str | None = None
@@ -98,6 +133,8 @@ class DataConfig(Settings):
 class ModelConfig(Settings):
     """How a model is loaded and prompted."""
 
+    affects = Affects.MODEL
+
     model: str = "Qwen/Qwen2.5-VL-7B-Instruct"
     """A Hugging Face name or a local folder."""
     trust_remote_code: bool = False
@@ -112,7 +149,7 @@ class ModelConfig(Settings):
     """Where the instruction goes. After the question, the prompts share the question too."""
     max_image_tokens: PositiveInt = 1280
     """Larger images are scaled down to this many tokens."""
-    sharing: Sharing = "all"
+    sharing: Annotated[Sharing, Affects.TRAINING] = "all"
     """Run each shared prefix once (all), give the answer its own copy of the prompt (pair), or share none."""
     precision: Precision = "auto"
     """Of the frozen model; auto is bfloat16 on a GPU or CPU that multiplies it natively, float16 on other GPUs, and
@@ -125,18 +162,22 @@ class ModelConfig(Settings):
 class GenerationConfig(Settings):
     """How answers are generated and judged."""
 
+    affects = Affects.REPLIES
+
     generate: bool = True
     """When evaluating, generate answers. Without that there is no accuracy, only the metrics from likelihoods."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply to generate. By default 32 tokens more than the longest answer, or 1024 with reasoning."""
-    generation_batch_size: PositiveInt | None = None
+    generation_batch_size: Annotated[PositiveInt | None, Affects.NOTHING] = None
     """Replies that a rank generates at once. By default as many as fit in free memory."""
-    matcher: str | None = None
+    matcher: Annotated[str | None, Affects.VERDICTS] = None
     """FILE.py:function, your own function(prediction, answer) -> bool to judge generated answers."""
 
 
 class Execution(Settings):
     """How the work is carried out. Up to rounding, none of this changes a result."""
+
+    affects = Affects.NOTHING
 
     micro_batch_tokens: PositiveInt | None = None
     """The most packed tokens that a rank runs at once. By default as many as fit, up to 8192 for a 7B model
@@ -156,6 +197,8 @@ class Execution(Settings):
 
 class TrainingExecution(Execution):
     """How training fits into memory, and is spread over the ranks."""
+
+    affects = Affects.NOTHING
 
     memory_gb: Annotated[float, Field(gt=0, le=1_000_000)] | None = None
     """What the plan may use on each rank. By default the GPU's free memory, or a share of half the machine's.
@@ -184,6 +227,8 @@ class TrainingExecution(Execution):
 class FolderConfig(Settings):
     """Where a run is kept, and how often. None of this changes what it learns."""
 
+    affects = Affects.NOTHING
+
     output: Path = Path("runs/raft")
     """The run's folder. If it holds this run unfinished, training resumes from the newest checkpoint."""
     overwrite: bool = False
@@ -201,7 +246,9 @@ class FolderConfig(Settings):
 class ValidationConfig(Settings):
     """Evaluation during training."""
 
-    eval_data: Path | None = None
+    affects = Affects.VALIDATION
+
+    eval_data: Annotated[Path | None, Affects.ROWS] = None
     """Validation rows, evaluated before and after training."""
     eval_every: NonNegativeInt = 0
     """Also evaluate them every so many steps, and keep the best adapter in best/."""
@@ -211,6 +258,8 @@ class ValidationConfig(Settings):
 
 class ObjectiveConfig(Settings):
     """The loss, and the rows and traces that each step draws for it."""
+
+    affects = Affects.TRAINING
 
     objective: ObjectiveName = "raft"
     """RAFT (Eq. 10), or a baseline."""
@@ -260,6 +309,8 @@ class ObjectiveConfig(Settings):
 class OptimizerConfig(Settings):
     """AdamW and its schedule."""
 
+    affects = Affects.TRAINING
+
     lr: PositiveFloat = 1e-4
     """AdamW's peak learning rate, with linear warm-up and cosine decay."""
     warmup_ratio: _Fraction = 0.05
@@ -272,6 +323,8 @@ class OptimizerConfig(Settings):
 
 class TuningConfig(Settings):
     """Which weights train."""
+
+    affects = Affects.TRAINING
 
     full_fine_tuning: bool = False
     """Train the model's own weights, not an adapter, and save them in model/."""
@@ -290,7 +343,7 @@ class TuningConfig(Settings):
 class InferenceConfig(Execution, ModelConfig):
     """What an engine needs to score and generate."""
 
-    shard: bool = False
+    shard: Annotated[bool, Affects.NOTHING] = False
     """Shard the model over the ranks with ZeRO-3, if it is too large for one. Generation is then slower."""
 
 
@@ -311,7 +364,7 @@ class TrainConfig(
     With neither a recipe nor --data, the bundled example runs.
     """
 
-    data: DataPaths | None = None
+    data: Annotated[DataPaths | None, Affects.ROWS] = None
     """The training rows: files, folders of image classes or Hub names."""
 
 

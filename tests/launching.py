@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from raft_fast.store.recipes import as_yaml
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -22,6 +24,10 @@ def flags(settings):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().split("\n") if line]
+
+
+def write_recipe(config, path):
+    path.write_bytes(as_yaml(config))
 
 
 def free_port():

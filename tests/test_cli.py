@@ -12,9 +12,9 @@ from raft_fast.commands import demo
 from raft_fast.commands.settings import resolve
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
-from raft_fast.store.recipes import portable_settings, read_recipe, write_recipe
+from raft_fast.store.recipes import portable_settings, read_recipe
 from raft_fast.store.run_folder import RunFolder
-from tests.launching import RAFT_FAST, ROOT
+from tests.launching import RAFT_FAST, ROOT, write_recipe
 from tests.release import surface
 
 
@@ -177,7 +177,7 @@ def test_help_shows_the_main_flags_first_and_the_others_by_section(name):
 def test_an_unfinished_run_keeps_its_unpaired_unless_another_is_asked_for(tmp_path):
     command = ["--data", "rows.jsonl", "--output", tmp_path, "--steps", 3]
     stored = portable_settings(parse(*command, "--unpaired", "drop"))
-    RunFolder(tmp_path).write_unfinished({name: stored[name] for name in ("model", "steps", "lr", "unpaired")})
+    RunFolder(tmp_path).begin(parse(*command), {name: stored[name] for name in ("model", "steps", "lr", "unpaired")})
     assert parse(*command).unpaired == parse(*command, "--overwrite").unpaired == "drop"
     assert parse(*command, "--unpaired", "keep").unpaired == "keep"
     assert parse(*command, "--overwrite", "--lr", 1).unpaired == "keep"

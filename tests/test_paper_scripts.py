@@ -8,8 +8,7 @@ import pytest
 
 from raft_fast import cli
 from raft_fast.config import check_settings
-from raft_fast.store.recipes import write_recipe
-from tests.launching import ROOT
+from tests.launching import ROOT, write_recipe
 
 VL, TEXT = "Qwen/Qwen2.5-VL-7B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
 # script: its splits, its trainings, their model, and a setting with the values that it takes

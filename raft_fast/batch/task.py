@@ -41,6 +41,8 @@ class Task(Settings):
     instruction_position: Literal["after", "before"] = "after"
     max_image_tokens: int = ModelConfig().max_image_tokens
     template: TemplateOptions = TemplateOptions()
+    reasoning: bool | None = None
+    """Whether the saved weights reason before they answer. None where only their recipe says so."""
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Task":

@@ -61,11 +61,10 @@ class SequenceEncoder:
         self.stop_token = self.chat.stop_token
 
     def save(self, folder: Path) -> None:
-        """Saves the task, and the tokenizer or processor with the image size and the chat template of training."""
+        """Saves the tokenizer or processor with the image size and the chat template of training."""
         processor = copy.copy(self.family.processor or self.family.tokenizer)
         processor.chat_template = self.chat.template
         processor.save_pretrained(folder)
-        self.task.save(folder)
 
     def decoding(
         self, max_new_tokens: int, temperature: float = 0.0, top_p: float = 1.0, is_trace: bool = False

@@ -1,23 +1,41 @@
-"""What `eval` and `predict` share: getting a reply to every row, from a local model or a server, into a journal."""
+"""What `eval` and `predict` share: getting a reply to every row, from a local model or a server, through a journal."""
 
-from collections.abc import Sequence
-from contextlib import closing
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
 from raft_fast.commands.inputs import Inputs
-from raft_fast.data.trained import trained_task
+from raft_fast.commands.settings import with_actual_precision
+from raft_fast.data.reading import ReadResult, describe_paths, report_bad_rows
+from raft_fast.data.rows import BadRow
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
-from raft_fast.evaluation.journal import Journal
 from raft_fast.evaluation.replies import RowReply
-from raft_fast.evaluation.settings import EvalConfig, check_source
-from raft_fast.store import recipes
+from raft_fast.evaluation.settings import EvalConfig, check_source, fingerprint_of_replies
+from raft_fast.store import fingerprints, migration
+from raft_fast.store.fingerprints import Fingerprint, digest
+from raft_fast.store.journal import Journal, open_journal
+from raft_fast.store.trained import check_adapter, trained_task
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks
     from raft_fast.engine.resident import ResidentModel
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Answers:
+    config: EvalConfig  # with the precision that the model ran in
+    fingerprint: Fingerprint  # taken before the model ran, in case a file changed meanwhile
+    rows: list[Example]  # without those that a server refused
+    replies: list[RowReply]
 
 
 def checked_task(config: EvalConfig) -> Task | None:
@@ -26,56 +44,140 @@ def checked_task(config: EvalConfig) -> Task | None:
     if config.base_url is not None and not is_first_rank():
         raise UserError("--base-url needs one process; start it without the launcher, and raise --concurrency")
     if config.adapter and config.base_url is None:
-        recipes.check_adapter(config.adapter)
+        check_adapter(config.adapter)
     return trained_task(config)
 
 
-def ask_local(
+def _requests(rows: Sequence[Example], likelihoods: bool) -> list[object]:
+    """Returns what each row's reply depends on: its prompt, and with likelihoods also all that is scored."""
+    if not likelihoods:
+        return [[row.turns(row.question_with_choices), [image.digest for image in row.images]] for row in rows]
+    from raft_fast.evaluation.predictions import alternatives
+
+    all_answers = sorted({row.answer for row in rows})
+    return [[fingerprints.of_rows([row]), alternatives(row, all_answers)] for row in rows]
+
+
+class _Replies:
+    """The replies that a journal holds for these rows, this model and these settings."""
+
+    def __init__(self, journal: Journal, config: EvalConfig, rows: Sequence[Example], likelihoods: bool) -> None:
+        self._journal = journal
+        self._fingerprint = fingerprint_of_replies(config)
+        # Empty settings are left out, so that a release can add one. The precision is stored beside each reply.
+        by_content = fingerprints.without_paths(self._fingerprint)
+        model = digest({name: value for name, value in by_content.items() if value and name != "precision"})
+        requests = _requests(rows, likelihoods)
+        self._keys = {row: digest([model, request]) for row, request in zip(rows, requests, strict=True)}
+
+        earlier = migration.replies_of_e53ae9d(journal, self._fingerprint, config.adapter, rows, likelihoods)
+        for row, record in earlier.items():
+            if self._keys[row] not in journal.records:
+                journal.add([record | {"key": self._keys[row]}])
+
+        stored = [record for key in self._keys.values() for record in journal.records.get(key, ())]
+        if config.base_url is None:
+            config = with_actual_precision(config, stored[-1]["precision"] if stored else None)
+        self.config = config
+        self._replies: dict[str, RowReply] = {}
+        for record in stored:
+            if record["precision"] == config.precision:
+                self._replies[record["key"]] = RowReply(**record["reply"])
+
+        if self._replies:
+            n_done = len(self.answers().rows)
+            logger.info("resuming: %s holds the replies to %d of %d rows", journal.path, n_done, len(rows))
+        elif journal.records:
+            logger.info("the replies in %s are for other rows, weights or settings; starting anew", journal.path)
+
+    def missing(self) -> list[Example]:
+        """Returns one row for each request that has no reply yet."""
+        by_key: dict[str, Example] = {}
+        for row, key in self._keys.items():
+            if key not in self._replies:
+                by_key.setdefault(key, row)
+        return list(by_key.values())
+
+    def add(self, rows: Sequence[Example], replies: Sequence[RowReply]) -> None:
+        new = {self._keys[row]: reply for row, reply in zip(rows, replies, strict=True)}
+        precision = self.config.precision
+        self._journal.add({"key": key, "precision": precision, "reply": asdict(new[key])} for key in new)
+        self._replies |= new
+
+    def with_repeats(self, refused: Sequence[BadRow]) -> list[BadRow]:
+        """Returns the refused rows, and the rows that were not sent because they make the same request."""
+        causes = dict(refused)
+        by_key = {key: causes[row.source] for row, key in self._keys.items() if row.source in causes}
+        return [BadRow(row.source, by_key[key]) for row, key in self._keys.items() if key not in self._replies]
+
+    def answers(self) -> Answers:
+        rows = [row for row, key in self._keys.items() if key in self._replies]
+        replies = [self._replies[self._keys[row]] for row in rows]
+        return Answers(self.config, self._fingerprint | {"precision": self.config.precision}, rows, replies)
+
+
+@contextmanager
+def _journaled(predictions: Path, config: EvalConfig, rows: Sequence[Example], likelihoods: bool) -> Iterator[_Replies]:
+    """Holds the command's lock. The journal is removed once the block has written the results without an error."""
+    with open_journal(predictions.with_name(f"{predictions.name}.unfinished")) as journal:
+        yield _Replies(journal, config, rows, likelihoods)
+        journal.remove()
+
+
+@contextmanager
+def local_answers(
     config: EvalConfig,
     inputs: Inputs,
+    predictions: Path,
     ranks: "Ranks",
-    journal: Journal,
     show_progress: bool,
     likelihoods: bool,
     resident: "ResidentModel | None" = None,
-) -> None:
-    """Runs the held-out rows that the journal lacks. Only the first rank's journal gets their replies."""
+) -> Iterator[Answers]:
+    """Runs the held-out rows that the journal lacks, on all ranks. Write `predictions` inside the block."""
     from tqdm import tqdm
 
     from raft_fast.engine.start import start
     from raft_fast.evaluation.predictions import Predictor
 
     rows = inputs.held_out
-    missing = [rows[index] for index in journal.missing(rows)]
-    if not missing:
-        return
-    with closing(start(config, inputs.encoder, rows, ranks, resident)) as engine:
-        predictor = Predictor(engine, inputs.encoder, rows, config, inputs.matcher, config.reasoning, likelihoods)
-        n_done = len(rows) - len(missing)
-        with tqdm(total=len(rows), initial=n_done, desc="answering", unit="row", disable=not show_progress) as progress:
+    with ExitStack() as stack:
+        # Only the first rank's copy of the replies is added to.
+        replies = ranks.on_first(lambda: stack.enter_context(_journaled(predictions, config, rows, likelihoods)))
+        missing = replies.missing()
+        if missing:
+            with closing(start(replies.config, inputs.encoder, rows, ranks, resident)) as engine:
+                predictor = Predictor(engine, inputs.encoder, rows, config, config.reasoning, likelihoods)
+                n_done = len(rows) - len(missing)
+                with tqdm(desc="answering", total=len(rows), initial=n_done, disable=not show_progress) as progress:
+                    for chunk, of_chunk in predictor.ask(missing):
+                        ranks.on_first(partial(replies.add, chunk, of_chunk))
+                        progress.update(len(chunk))
+        yield ranks.on_first(replies.answers)
 
-            def keep(chunk: Sequence[Example], replies: Sequence[RowReply]) -> None:
-                ranks.on_first(lambda: journal.add(chunk, replies))
-                progress.update(len(chunk))
 
-            predictor.ask(missing, keep)
+@contextmanager
+def served_answers(config: EvalConfig, task: Task | None, rows: list[Example], predictions: Path) -> Iterator[Answers]:
+    """Asks the server about the rows that the journal lacks. A row that it refuses is a bad row.
 
-
-def ask_server(config: EvalConfig, task: Task | None, rows: Sequence[Example], journal: Journal) -> None:
-    """Asks the server about the rows that the journal lacks."""
+    Write `predictions` inside the block.
+    """
     from tqdm import tqdm
 
     from raft_fast.serving.asking import ServedPredictor
 
-    missing = [rows[index] for index in journal.missing(rows)]
-    if not missing:
-        return
-    n_done = len(rows) - len(missing)
-    predictor = ServedPredictor(config, (task or Task()).with_settings(config), rows, has_answered_before=n_done > 0)
-    with tqdm(total=len(rows), initial=n_done, desc="asking", unit="row") as progress:
+    with _journaled(predictions, config, rows, likelihoods=False) as replies:
+        missing = replies.missing()
+        if missing:
+            has_answered_before = bool(replies.answers().rows)
+            predictor = ServedPredictor(config, (task or Task()).with_settings(config), rows, has_answered_before)
+            with tqdm(desc="asking", total=len(rows), initial=len(rows) - len(missing)) as progress:
 
-        def keep(chunk: Sequence[Example], replies: Sequence[RowReply]) -> None:
-            journal.add(chunk, replies)
-            progress.update(len(chunk))
+                def keep(row: Example, reply: RowReply) -> None:
+                    replies.add([row], [reply])
+                    progress.update()
 
-        predictor.ask(missing, keep)
+                refused = predictor.ask(missing, keep)
+            reading = ReadResult(describe_paths(config.data), replies.answers().rows, replies.with_repeats(refused))
+            report_bad_rows([reading], config.skip_bad_rows)
+        yield replies.answers()

@@ -25,13 +25,12 @@ from raft_fast.commands.inputs import Inputs, ModelFit, check_packages, inputs_o
 from raft_fast.commands.settings import with_actual_precision
 from raft_fast.commands.train import train
 from raft_fast.config import Precision, TrainConfig, check_settings
-from raft_fast.data.trained import task_in
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.serving.card import add_evaluations_to_card
-from raft_fast.store.files import exclusive_lock
-from raft_fast.store.recipes import check_adapter
+from raft_fast.store.files import locked
+from raft_fast.store.trained import check_adapter, task_in
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks
@@ -148,7 +147,7 @@ class _Worker:
             seconds = metrics["generation_seconds"]
         self._pace.add_evaluation(job.split, seconds)
         if job.run and job.split == "test":
-            self._ranks.on_first(partial(add_evaluations_to_card, trained_weights(job.run)))
+            self._ranks.on_first(partial(add_evaluations_to_card, trained_weights(job.run), job.run.model))
 
     def do(self, jobs: Sequence[Job]) -> None:
         folder = self._comparison.folder
@@ -169,9 +168,8 @@ def run_comparison(comparison: Comparison, ranks: "Ranks", show_progress: bool =
     """Does the runs and evaluations that are not finished, and returns the results on every rank."""
     config = comparison.config
     folder = comparison.folder
-    in_use = f"{config.output} is in use by another comparison; stop it, or choose another --output"
     with ExitStack() as stack:
-        ranks.on_first(lambda: stack.enter_context(exclusive_lock(config.output / ".lock", in_use)))
+        ranks.on_first(lambda: stack.enter_context(locked(config.output)))
         ranks.on_first(folder.claim)
         unfinished = ranks.on_first(lambda: folder.unfinished(comparison.jobs))
         logger.info("%s", describe_plan(config, comparison.rows, comparison.jobs, unfinished))

@@ -10,6 +10,7 @@ import random
 from pathlib import Path
 
 from raft_fast.config import TrainConfig
+from raft_fast.store.files import json_lines
 from raft_fast.store.outputs import Outputs
 
 RECIPE = TrainConfig(
@@ -49,7 +50,7 @@ def _write_split(folder: Path, split: str, count: int) -> Path:
     for index in range(count):
         colour, shape = list(_GUILDS)[index % len(_GUILDS)], list(_SIDES)[index % len(_SIDES)]
         name = f"{split}-{index}"
-        _OUTPUTS.write(folder / f"{name}.png", _badge(colour, shape, rng))
+        _OUTPUTS.commit({folder / f"{name}.png": _badge(colour, shape, rng)})
         traces = {guild: f"A {colour} {shape}, so the {guild}." for guild in _GUILDS.values()}
         row = {
             "id": name,
@@ -61,7 +62,7 @@ def _write_split(folder: Path, split: str, count: int) -> Path:
             "negatives": list(traces.values()),
         }
         rows.append(row)
-    _OUTPUTS.write_json_lines(folder / f"{split}.jsonl", rows)
+    _OUTPUTS.commit({folder / f"{split}.jsonl": json_lines(rows)})
     return folder / f"{split}.jsonl"
 
 

@@ -1,29 +1,25 @@
 """`raft-fast eval`: measures a model on labelled rows."""
 
-import json
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raft_fast.batch.example import Example
-from raft_fast.commands.answering import ask_local, ask_server, checked_task
+from raft_fast.commands.answering import Answers, checked_task, local_answers, served_answers
 from raft_fast.commands.inputs import Inputs, ModelFit
 from raft_fast.data.classes import describe_classes
 from raft_fast.data.reading import TEST, read_examples
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
-from raft_fast.evaluation.journal import Journal, journal_path
 from raft_fast.evaluation.metrics import describe, summarise
 from raft_fast.evaluation.replies import generation_seconds, judged_predictions
-from raft_fast.evaluation.settings import EvalConfig, fingerprint_of, stored_settings
-from raft_fast.evaluation.stored import METRICS_NAME
-from raft_fast.evaluation.trained_on import read_trained_on
+from raft_fast.evaluation.settings import EvalConfig, fingerprint_of_verdicts, stored_settings
+from raft_fast.evaluation.trained_on import TRAINED_ON_NAME, TrainedOn, read_trained_on
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.reporting.classes import describe_by_class
 from raft_fast.store import fingerprints, recipes
-from raft_fast.store.files import check_writable
+from raft_fast.store.files import check_writable, json_file, json_lines
 from raft_fast.store.outputs import Outputs
+from raft_fast.store.trained import METRICS_NAME, trained_folder, training_recipe
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks
@@ -39,7 +35,7 @@ def _check_free(config: EvalConfig) -> None:
     check_writable("--output", config.output)
     predictions = config.output / _PREDICTIONS_NAME
     metrics = config.output / METRICS_NAME
-    _OUTPUTS.check_replaceable(predictions, metrics, journal_path(predictions), inputs=config.data)
+    _OUTPUTS.check_replaceable(predictions, metrics, inputs=config.data)
     if metrics.exists() and not config.overwrite:
         raise UserError(f"{config.output} already holds an evaluation; choose another --output, or pass --overwrite")
 
@@ -54,57 +50,45 @@ def read_eval_inputs(config: EvalConfig) -> Inputs:
     return Inputs([], rows, matcher, fit.encoder)
 
 
-class _Evaluation:
-    """An evaluation in progress. Its fingerprint is taken before the model runs, in case a file changes meanwhile."""
+def _provenance(config: EvalConfig) -> tuple[dict[str, Any], TrainedOn | None]:
+    """Returns what metrics.json says of the judge and of the model's training, and the record of its training rows.
 
-    def __init__(self, config: EvalConfig, rows: Sequence[Example], likelihoods: bool) -> None:
-        _check_free(config)
-        self._trained = recipes.trained_folder(config)
-        self._trained_on = read_trained_on(self._trained)
-        self._fingerprint = fingerprint_of(config, rows)
-        # Replies are judged at the end, so another matcher can use them.
-        of_replies = {name: value for name, value in self._fingerprint.items() if not name.startswith("matcher")}
-        self.journal = Journal(_OUTPUTS, config.output / _PREDICTIONS_NAME, of_replies | {"likelihoods": likelihoods})
-        if config.base_url is None:
-            config = self.journal.settle_precision(config, rows)
-            self._fingerprint["precision"] = config.precision
-        self.config = config
+    They are read before the model runs, in case a file changes meanwhile.
+    """
+    found: dict[str, Any] = {"fingerprint": fingerprint_of_verdicts(config), "training": None, "training_rows": None}
+    folder = trained_folder(config)
+    trained_on = read_trained_on(folder)
+    if folder and not trained_on:
+        logger.info("%s has no %s, so it is unknown whether it trained on any of these rows", folder, TRAINED_ON_NAME)
+    if folder and config.base_url is None:  # a served model may be a teacher
+        recipe = training_recipe(folder)
+        found["training"] = recipes.portable_settings(recipe) if recipe else None
+        found["training_rows"] = trained_on.checksum if trained_on else None
+    return found, trained_on
 
-    def finish(self, rows: Sequence[Example], matcher: Matcher, n_ranks: int) -> dict[str, Any]:
-        """Judges the journal's replies, and writes the result. Returns the content of metrics.json."""
-        config = self.config
-        replies = self.journal.replies(rows)
-        predictions = judged_predictions(rows, replies, matcher)
-        metrics: dict[str, Any] = {"format_version": recipes.FORMAT_VERSION}
-        metrics |= summarise(predictions, generation_seconds(replies))
-        metrics["overlap"] = self._trained_on.overlap(rows) if self._trained_on else None
-        metrics["ranks"] = n_ranks
-        metrics["data_checksum"] = fingerprints.of_rows(rows)
-        metrics["fingerprint"] = self._fingerprint
-        metrics["settings"] = stored_settings(config)
-        metrics |= self._training()
-        _log(metrics)
 
-        # metrics.json goes first and comes last, so that it never stands beside another evaluation's predictions.
-        _OUTPUTS.remove(config.output / METRICS_NAME)
-        _OUTPUTS.write_json_lines(config.output / _PREDICTIONS_NAME, predictions)
-        _write_confusion(config.output / "confusion.png", metrics["classes"])
-        _OUTPUTS.write(config.output / METRICS_NAME, f"{json.dumps(metrics, indent=2)}\n".encode())
-        self.journal.remove()
-        logger.info("saved %s and %s in %s", METRICS_NAME, _PREDICTIONS_NAME, config.output)
-        return metrics
+def _save(
+    answers: Answers, matcher: Matcher, provenance: dict[str, Any], trained_on: TrainedOn | None, n_ranks: int
+) -> dict[str, Any]:
+    """Judges the replies, and writes the result. Returns the content of metrics.json."""
+    config = answers.config
+    _check_free(config)  # again, since answering may have taken hours
+    predictions = judged_predictions(answers.rows, answers.replies, matcher)
+    metrics: dict[str, Any] = {"format_version": recipes.FORMAT_VERSION}
+    metrics |= summarise(predictions, generation_seconds(answers.replies))
+    metrics["overlap"] = trained_on.overlap(answers.rows) if trained_on else None
+    metrics["ranks"] = n_ranks
+    metrics["data_checksum"] = fingerprints.of_rows(answers.rows)
+    metrics["settings"] = stored_settings(config)
+    metrics |= provenance
+    metrics["fingerprint"] |= answers.fingerprint | {"data": metrics["data_checksum"]}
+    _log(metrics)
 
-    def _training(self) -> dict[str, Any]:
-        """Returns how the model was trained. That is not known of a served one, which may be a teacher."""
-        training: dict[str, Any] = {"training": None, "training_rows": None}
-        if self._trained is None or self.config.base_url is not None:
-            return training
-        recipe = recipes.training_recipe(self._trained)
-        if recipe:
-            training["training"] = recipes.portable_settings(recipe)
-        if self._trained_on:
-            training["training_rows"] = self._trained_on.checksum
-        return training
+    contents = {config.output / _PREDICTIONS_NAME: json_lines(predictions)}
+    plot = _confusion_plot(config.output / "confusion.png", metrics["classes"])
+    _OUTPUTS.commit(contents | plot | {config.output / METRICS_NAME: json_file(metrics)})
+    logger.info("saved %s and %s in %s", METRICS_NAME, _PREDICTIONS_NAME, config.output)
+    return metrics
 
 
 def _log(metrics: dict[str, Any]) -> None:
@@ -115,18 +99,18 @@ def _log(metrics: dict[str, Any]) -> None:
         logger.info("%s", describe_by_class(metrics["classes"]))
 
 
-def _write_confusion(path: Path, classes: dict[str, Any] | None) -> None:
-    """Replaces or removes the plot of an earlier evaluation, and no other file."""
+def _confusion_plot(path: Path, classes: dict[str, Any] | None) -> dict[Path, bytes | None]:
+    """Returns what to commit: the plot, or None to remove an earlier one. A user's file of that name is left out."""
     if _OUTPUTS.foreign_files(path):
         if classes:
             logger.warning("warning: raft_fast did not write %s, so it stays, and there is no confusion plot", path)
-    elif classes:
-        from raft_fast.reporting.plots import confusion, png
+        return {}
+    if not classes:
+        return {path: None}
+    from raft_fast.reporting.plots import confusion, png
 
-        _OUTPUTS.write(path, png(confusion({"": [classes]})))
-        logger.info("saved the confusion plot in %s", path)
-    else:
-        _OUTPUTS.remove(path)
+    logger.info("the confusion plot is %s", path)
+    return {path: png(confusion({"": [classes]}))}
 
 
 def evaluate(
@@ -138,10 +122,10 @@ def evaluate(
     resident: "ResidentModel | None" = None,
 ) -> dict[str, Any]:
     """Evaluates a local model, or resumes. Returns the content of metrics.json on every rank."""
-    rows = inputs.held_out
-    evaluation = ranks.on_first(lambda: _Evaluation(config, rows, likelihoods))
-    ask_local(evaluation.config, inputs, ranks, evaluation.journal, show_progress, likelihoods, resident)
-    return ranks.on_first(lambda: evaluation.finish(rows, inputs.matcher, ranks.count))
+    provenance, trained_on = ranks.on_first(lambda: _provenance(config))
+    predictions = config.output / _PREDICTIONS_NAME
+    with local_answers(config, inputs, predictions, ranks, show_progress, likelihoods, resident) as answers:
+        return ranks.on_first(lambda: _save(answers, inputs.matcher, provenance, trained_on, ranks.count))
 
 
 def _evaluate_served(config: EvalConfig) -> dict[str, Any]:
@@ -149,9 +133,9 @@ def _evaluate_served(config: EvalConfig) -> dict[str, Any]:
     task = checked_task(config)
     matcher = load_matcher(config.matcher)
     rows = read_examples(config.data, config, TEST, task=task)
-    evaluation = _Evaluation(config, rows, likelihoods=False)
-    ask_server(config, task, rows, evaluation.journal)
-    return evaluation.finish(rows, matcher, n_ranks=1)
+    provenance, trained_on = _provenance(config)
+    with served_answers(config, task, rows, config.output / _PREDICTIONS_NAME) as answers:
+        return _save(answers, matcher, provenance, trained_on, n_ranks=1)
 
 
 def run(config: EvalConfig) -> dict[str, Any]:

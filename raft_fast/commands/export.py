@@ -1,22 +1,29 @@
 """`raft-fast export`: merges an adapter into a model that plain transformers loads."""
 
 import logging
-import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from raft_fast.batch.task import Task
 from raft_fast.commands.inputs import ModelFit
 from raft_fast.config import RECIPE_NAME, ModelConfig, Settings
-from raft_fast.data.trained import task_in
 from raft_fast.errors import UserError
-from raft_fast.evaluation.stored import evaluations_of, read_evaluation
-from raft_fast.evaluation.trained_on import TRAINED_ON_NAME
+from raft_fast.evaluation.trained_on import read_trained_on
 from raft_fast.serving.card import CARD_NAME, card_text
 from raft_fast.serving.servers import serving_commands
-from raft_fast.store.files import check_writable
+from raft_fast.store.files import check_writable, is_leftover, locked, remove_leftovers
 from raft_fast.store.outputs import MANIFEST_NAME, Outputs
-from raft_fast.store.recipes import check_adapter, settings_as_trained
+from raft_fast.store.recipes import as_public_yaml
+from raft_fast.store.trained import (
+    base_as_trained,
+    check_adapter,
+    evaluation_in,
+    evaluations_of,
+    task_in,
+    task_to_save,
+    training_recipe,
+)
 
 if TYPE_CHECKING:
     from raft_fast.batch.tokenize import SequenceEncoder
@@ -72,7 +79,7 @@ def _untie_if_adapted(model: Any) -> None:
 
 def _encoder_as_trained(config: ExportConfig) -> "SequenceEncoder":
     """Returns the encoder of the adapter's task, on the unquantised base model. Loads no weights."""
-    as_trained = settings_as_trained(config.adapter)
+    as_trained = base_as_trained(config.adapter)
     base_model = config.model or as_trained.get("model")
     if not base_model:
         raise UserError(f"{config.adapter} does not name its base model; pass --model")
@@ -111,24 +118,50 @@ def _merged_model(config: ExportConfig, encoder: "SequenceEncoder") -> Any:
     return merged
 
 
+def _check_empty(folder: Path) -> None:
+    check_writable("--output", folder)
+    not_content = MANIFEST_NAME, ".lock", "lost+found"  # the last is in a new file system
+    if any(path.name not in not_content and not is_leftover(path) for path in folder.glob("*")):
+        raise UserError(f"{folder} is not empty; choose another --output")
+
+
+def _evaluations(config: ExportConfig, base_model: str) -> list[dict[str, Any]]:
+    if not config.evaluations:
+        return evaluations_of(config.adapter, base_model)
+    evaluations = []
+    for folder in config.evaluations:
+        metrics = evaluation_in(folder, config.adapter, base_model)
+        if not metrics:
+            measured = f"the weights in {config.adapter} on {base_model}"
+            raise UserError(f"{folder} holds no evaluation of {measured}; `raft-fast eval` writes one")
+        evaluations.append(metrics)
+    return evaluations
+
+
 def export(config: ExportConfig) -> None:
-    check_writable("--output", config.output)
-    if any(path.name != MANIFEST_NAME for path in config.output.glob("*")):
-        raise UserError(f"{config.output} is not empty; choose another --output")
+    """The folder is ready to publish: it holds no path of this machine, and no record of the training rows."""
+    _check_empty(config.output)
     check_adapter(config.adapter)
-    evaluations = [read_evaluation(folder, config.adapter) for folder in config.evaluations]
     encoder = _encoder_as_trained(config)
+    base_model = encoder.family.name
+    evaluations = _evaluations(config, base_model)
+    recipe = training_recipe(config.adapter)
+    trained_on = read_trained_on(config.adapter)
     merged = _merged_model(config, encoder)
 
-    output = config.output.resolve()
-    with Outputs("export").replacing_folder(output) as partial:
-        merged.save_pretrained(partial)
-        encoder.save(partial)
-        for name in (RECIPE_NAME, TRAINED_ON_NAME):
-            if (config.adapter / name).is_file():
-                shutil.copyfile(config.adapter / name, partial / name)
-        card = card_text(partial, evaluations or evaluations_of(config.adapter), output.name, encoder.family.name)
-        (partial / CARD_NAME).write_bytes(card.encode())
+    with ExitStack() as stack:
+        stack.enter_context(locked(config.output))
+        _check_empty(config.output)  # again, since another command may have come first
+        remove_leftovers(config.output)
+        staging = stack.enter_context(Outputs("export").filling(config.output))
+        merged.save_pretrained(staging)
+        encoder.save(staging)
+        if recipe:
+            recipe = recipe.model_copy(update={"model": base_model})
+            (staging / RECIPE_NAME).write_bytes(as_public_yaml(recipe))
+        (task_to_save(encoder.task, recipe) if recipe else encoder.task).save(staging)
+        card = card_text(staging, recipe, trained_on, evaluations, config.output.resolve().name, base_model)
+        (staging / CARD_NAME).write_bytes(card.encode())
     logger.info("saved the merged model in %s. To serve it:", config.output)
     logger.info("  %s", "\n  ".join(serving_commands(config.output)))
     logger.info("%s has its prompt, and the commands for other servers", config.output / CARD_NAME)

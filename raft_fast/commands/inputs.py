@@ -24,12 +24,11 @@ from raft_fast.data.reading import (
 )
 from raft_fast.data.task import task_of
 from raft_fast.data.trainable import trainable_rows, with_needed_traces
-from raft_fast.data.trained import template_of_run, trained_task
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.store.recipes import check_adapter
 from raft_fast.store.run_folder import RunFolder
+from raft_fast.store.trained import check_adapter, template_of_run, trained_task
 
 if TYPE_CHECKING:
     from raft_fast.batch.tokenize import SequenceEncoder

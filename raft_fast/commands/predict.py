@@ -1,26 +1,24 @@
 """`raft-fast predict`: a model's answers to rows, or to images, that have none."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import PositiveInt
 from tyro.conf import Suppress
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
-from raft_fast.commands.answering import ask_local, ask_server, checked_task
+from raft_fast.commands.answering import Answers, checked_task, local_answers, served_answers
 from raft_fast.commands.inputs import Inputs, ModelFit
-from raft_fast.config import AnswerFormat, DataPaths
+from raft_fast.config import Affects, AnswerFormat, DataPaths
 from raft_fast.data.reading import read_without_answers
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
-from raft_fast.evaluation.journal import Journal, journal_path
 from raft_fast.evaluation.replies import Prediction, unlabelled_predictions
-from raft_fast.evaluation.settings import EvalConfig, fingerprint_of
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.judge import load_matcher
-from raft_fast.store.files import check_writable
+from raft_fast.store.files import check_writable, json_lines
 from raft_fast.store.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -44,7 +42,7 @@ class PredictConfig(EvalConfig):
     """A JSON Lines file, with a line for each row. After a kill, the same command resumes."""
     overwrite: bool = False
     """Replace earlier predictions in that file."""
-    choices: tuple[str, ...] | None = None
+    choices: Annotated[tuple[str, ...] | None, Affects.ROWS] = None
     """The choices of rows that have none of their own; none given means an open question."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply. By default 32 tokens more than the longest choice; or else 256, and 1024 with reasoning."""
@@ -58,7 +56,7 @@ def _check_free(config: PredictConfig) -> None:
     if path.is_dir() or path.suffix.lower() != ".jsonl":
         raise UserError(f"--output {path}: name a JSON Lines file, such as predictions.jsonl")
     check_writable("--output", path.parent)
-    _OUTPUTS.check_replaceable(path, journal_path(path), inputs=config.data)
+    _OUTPUTS.check_replaceable(path, inputs=config.data)
     if path.exists() and not config.overwrite:
         raise UserError(f"{path} already holds predictions; choose another --output, or pass --overwrite")
 
@@ -77,16 +75,10 @@ def read_questions(config: PredictConfig) -> Inputs:
     return Inputs([], _read_rows(config, task, fit), load_matcher(None), fit.encoder)
 
 
-def _open_journal(config: PredictConfig) -> Journal:
-    """Its fingerprint leaves the other rows out, so that a folder may gain images before a run resumes."""
-    return Journal(_OUTPUTS, config.output, fingerprint_of(config))
-
-
-def _finish(config: PredictConfig, rows: Sequence[Example], journal: Journal) -> list[Prediction]:
-    predictions = unlabelled_predictions(rows, journal.replies(rows))
+def _save(config: PredictConfig, answers: Answers) -> list[Prediction]:
     _check_free(config)  # again, since answering may have taken hours
-    _OUTPUTS.write_json_lines(config.output, predictions)
-    journal.remove()
+    predictions = unlabelled_predictions(answers.rows, answers.replies)
+    _OUTPUTS.commit({config.output: json_lines(predictions)})
     n_cut_off = sum(row["cut_off"] for row in predictions)
     if n_cut_off:
         logger.warning("warning: %d replies were cut off; raise --max-new-tokens", n_cut_off)
@@ -99,19 +91,15 @@ def _finish(config: PredictConfig, rows: Sequence[Example], journal: Journal) ->
 
 def predict(config: PredictConfig, inputs: Inputs, ranks: "Ranks", show_progress: bool = False) -> list[Prediction]:
     """Writes a local model's prediction for each row, or resumes. Returns them on every rank."""
-    journal = ranks.on_first(lambda: _open_journal(config))
-    settled = journal.settle_precision(config, inputs.held_out)
-    ask_local(settled, inputs, ranks, journal, show_progress, likelihoods=False)
-    return ranks.on_first(lambda: _finish(config, inputs.held_out, journal))
+    with local_answers(config, inputs, config.output, ranks, show_progress, likelihoods=False) as answers:
+        return ranks.on_first(lambda: _save(config, answers))
 
 
 def _predict_served(config: PredictConfig) -> list[Prediction]:
     _check_free(config)
     task = checked_task(config)
-    rows = _read_rows(config, task)
-    journal = _open_journal(config)
-    ask_server(config, task, rows, journal)
-    return _finish(config, rows, journal)
+    with served_answers(config, task, _read_rows(config, task), config.output) as answers:
+        return _save(config, answers)
 
 
 def run(config: PredictConfig) -> list[Prediction]:

@@ -18,7 +18,7 @@ from raft_fast.data.reading import ReadResult, checked_rows, read_examples, repo
 from raft_fast.data.rows import DataFile, file_options, parse_files
 from raft_fast.data.splitting import WHY_SIZES_DIFFER, Splits, apart_from, draw, split_rows
 from raft_fast.errors import UserError
-from raft_fast.store.files import check_writable, json_lines
+from raft_fast.store.files import check_writable, json_lines, locked
 from raft_fast.store.outputs import Outputs
 
 logger = logging.getLogger(__name__)
@@ -135,23 +135,6 @@ def _split(rows: list[Example], published_test: list[Example], config: PrepareCo
     return Splits(training, whole.validation, test)
 
 
-def _write_splits(splits: dict[str, list[Example]], paths: dict[str, Path], folder: Path) -> None:
-    """Writes each split, and removes an empty one. Changes no split unless all can be written."""
-    contents = {}
-    for name, rows in splits.items():
-        contents[paths[name]] = json_lines(portable_rows(rows, folder))
-    for path, content in contents.items():
-        is_unchanged = bool(content) and path.is_file() and path.read_bytes() == content
-        if not is_unchanged:
-            _OUTPUTS.check_replaceable(path)
-    for path, content in contents.items():
-        if content:
-            _OUTPUTS.write(path, content)
-            logger.info("%s: %d rows", path, content.count(b"\n"))
-        else:
-            _OUTPUTS.remove(path)
-
-
 def _check_output(config: PrepareConfig, paths: Sequence[Path]) -> None:
     check_writable("--output", config.output)
     targets = [path.resolve() for path in paths]
@@ -170,9 +153,14 @@ def prepare(config: PrepareConfig) -> None:
     rows, published_test = (read_examples(config.data, config), []) if config.data else _published_rows(config)
     examples = rows + published_test
     splits = vars(_split(rows, published_test, config))
-    _write_splits(splits, paths, config.output)
+    contents = {paths[name]: json_lines(portable_rows(chosen, config.output)) for name, chosen in splits.items()}
+    with locked(config.output, "splits"):
+        _check_output(config, list(paths.values()))  # again, since another command may have come first
+        _OUTPUTS.commit({path: content or None for path, content in contents.items()})  # an empty split is removed
 
     for name, chosen in splits.items():
+        if chosen:
+            logger.info("%s: %d rows", paths[name], len(chosen))
         lost = lost_classes(examples, chosen)
         if chosen and lost:
             logger.warning("warning: %s has no row of %d class(es): %s", paths[name], len(lost), describe_classes(lost))

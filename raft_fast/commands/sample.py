@@ -1,6 +1,7 @@
 """`raft-fast sample`: right and wrong reasoning traces from a teacher."""
 
 import functools
+import hashlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +11,17 @@ from pydantic import PositiveInt
 
 from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, DataPaths
+from raft_fast.data.canonical import portable_rows
 from raft_fast.data.classes import describe_classes, lost_classes
 from raft_fast.data.reading import RowCheck, read_examples
 from raft_fast.errors import UserError, raise_problems
 from raft_fast.judge import Matcher, load_matcher
+from raft_fast.store import files
+from raft_fast.store.journal import FORMAT_VERSION, open_journal
+from raft_fast.store.outputs import Outputs
 from raft_fast.teacher.bodies import compact_image_url
 from raft_fast.teacher.dialect import Generation
 from raft_fast.teacher.filling import HintedPool, hinted_pools, summarise_filling, with_filled_traces
-from raft_fast.teacher.journal import FORMAT_VERSION, Journal, open_journal
-from raft_fast.teacher.output import SampleOutput
 from raft_fast.teacher.pools import Pool, summarise
 from raft_fast.teacher.prompts import (
     LocalSettings,
@@ -29,13 +32,19 @@ from raft_fast.teacher.prompts import (
     read_templates,
     teacher_prompt,
 )
-from raft_fast.teacher.sampling import Sampler
+from raft_fast.teacher.sampling import Sampler, StoredCompletions
 
 if TYPE_CHECKING:
     from raft_fast.batch.tokenize import SequenceEncoder
 
 
 logger = logging.getLogger(__name__)
+
+_OUTPUTS = Outputs("sample")
+_OTHER_FORMATS = {
+    *(".csv", ".tsv", ".tab", ".parquet", ".arrow", ".feather", ".xlsx", ".xls", ".ods", ".yaml", ".yml", ".xml"),
+    *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".pkl"),
+}
 
 
 class SampleConfig(LocalSettings, ServerSettings, DataConfig):
@@ -92,17 +101,17 @@ def _teacher(config: SampleConfig, has_answered_before: bool) -> Teacher:
 class _Sampling:
     """Both passes of one command, which share the teacher and the journal."""
 
-    def __init__(self, config: SampleConfig, matcher: Matcher, journal: Journal) -> None:
+    def __init__(self, config: SampleConfig, matcher: Matcher, stored: StoredCompletions) -> None:
         self._config = config
         self._matcher = matcher
-        self._journal = journal
+        self._stored = stored
         self._keys: set[str] = set()
         self.n_short = 0  # of completions
         self.failures: list[str] = []
 
     @functools.cached_property
     def _teacher(self) -> Teacher:
-        has_answered_before = any(self._journal.completions[key] for key in self._keys)
+        has_answered_before = any(map(self._stored.count, self._keys))
         return _teacher(self._config, has_answered_before)
 
     def sample(self, pools: Sequence[Pool]) -> None:
@@ -116,22 +125,22 @@ class _Sampling:
     def _run(self, pools: Sequence[Pool], prompts: Sequence[Example], k: int, is_filling: bool) -> None:
         keys = [prompt_key(prompt, self._config) for prompt in prompts]
         self._keys.update(keys)
-        sampler = Sampler(pools, prompts, keys, self._matcher, self._journal, is_filling)
-        n_short, failures = sampler.run(lambda: self._teacher, k, is_filling or self._config.stop_early)
+        sampler = Sampler(pools, prompts, keys, self._matcher, self._stored, is_filling)
+        stop_early = is_filling or self._config.stop_early
+        n_short, failures = sampler.run(lambda: self._teacher, k, stop_early, self._config.skip_bad_rows)
         self.n_short += n_short
         self.failures = list(dict.fromkeys(self.failures + failures))
 
     def count_unused(self) -> int:
         """Returns the number of stored completions that belong to no prompt of this command."""
-        completions = self._journal.completions
-        return sum(len(completions[key]) for key in completions.keys() - self._keys)
+        return sum(map(self._stored.count, self._stored.journal.records.keys() - self._keys))
 
     def count_tokens(self) -> dict[str, int]:
         tokens = {"prompt": 0, "completion": 0}
         for key in self._keys:
-            for reply in self._journal.replies[key]:
-                tokens["prompt"] += reply.prompt_tokens
-                tokens["completion"] += reply.completion_tokens
+            for record in self._stored.journal.records.get(key, ()):
+                tokens["prompt"] += record["prompt_tokens"]
+                tokens["completion"] += record["completion_tokens"]
         return tokens
 
 
@@ -170,28 +179,38 @@ def _check_settings(config: SampleConfig) -> None:
             raise UserError(f"--{name.replace('_', '-')} needs --fill-pairs")
 
 
-def _input_files(config: SampleConfig) -> list[Path]:
-    paths = list(config.data)
-    for template in (config.template, config.fill_template):
-        if template:
-            paths.append(template)
+def _check_free(config: SampleConfig, journal: Path, summary: Path) -> None:
+    """Raises a UserError unless the files can be written, with no loss of an input or of any file of the user's."""
+    path = config.output
+    inputs = [*config.data, config.template, config.fill_template]
     if config.matcher:
-        paths.append(Path(config.matcher.rpartition(":")[0]))
-    return paths
+        inputs.append(Path(config.matcher.rpartition(":")[0]))
+    if path.is_dir() or path.name in ("", ".."):
+        raise UserError(f"--output {path} is a folder; name a file, such as {path / 'traces.jsonl'}")
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise UserError(f"--output {path}: the rows are written as JSON Lines; end the name in .jsonl")
+    files.check_writable("--output", path.parent)
+    _OUTPUTS.check_replaceable(path, summary, inputs=filter(None, inputs))
+    if path.exists() and not journal.exists():
+        raise UserError(
+            f"{journal} is missing, so the traces in {path} would be lost; move that away, or choose another --output"
+        )
 
 
 def sample(config: SampleConfig) -> dict[str, Any]:
     """Writes the rows with their traces, and returns the summary that is saved beside them."""
     _check_settings(config)
-    output = SampleOutput(config.output)
-    output.check_free(_input_files(config))
+    journal_path = Path(f"{config.output}.completions")
+    summary_path = Path(f"{config.output}.summary.json")
+    with files.writing(config.output):
+        _check_free(config, journal_path, summary_path)
     templates = read_templates(config.template, config.fill_template)
     matcher = load_matcher(config.matcher)
     check_row = None if config.base_url else _local_fit(config, templates)
     rows = read_examples(config.data, config, check_row=check_row)
 
-    with open_journal(output.journal, config.max_tokens) as journal:
-        sampling = _Sampling(config, matcher, journal)
+    with open_journal(journal_path) as journal:
+        sampling = _Sampling(config, matcher, StoredCompletions(journal, config.max_tokens))
         pools = [Pool(row, templates) for row in rows]
         sampling.sample(pools)
         rows = [pool.with_traces for pool in pools]
@@ -213,7 +232,11 @@ def sample(config: SampleConfig) -> dict[str, Any]:
         summary["paired_rows"] = len(paired)
         summary["lost_classes"] = lost_classes(rows, paired)
         summary["tokens"] = sampling.count_tokens()
-        output.write(rows, summary)
+
+        lines = files.json_lines(portable_rows(rows, config.output.parent))
+        record = summary | {"output_checksums": [hashlib.sha256(lines).hexdigest()]}
+        journal_path.touch()  # even if no completion came, since the rows are not replaced without it
+        _OUTPUTS.commit({config.output: lines, summary_path: files.json_file(record)})
 
     _log_summary(summary)
     logger.info("saved the rows in %s", config.output)

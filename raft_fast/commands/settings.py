@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from raft_fast.batch.task import Task
 from raft_fast.config import InferenceConfig, ModelConfig, TrainConfig
 from raft_fast.errors import UserError
-from raft_fast.store import recipes
-from raft_fast.store.fingerprints import actual_precision
+from raft_fast.store import recipes, trained
+from raft_fast.store.fingerprints import auto_precision
+from raft_fast.store.migration import stored_precision
 from raft_fast.store.recipes import Config
 from raft_fast.store.run_folder import RunFolder
 
@@ -61,15 +61,16 @@ def with_actual_precision(config: WithModel, started_in: str | None = None) -> W
     """
     if config.precision != "auto":
         return config
+    precision = auto_precision()
     if isinstance(config, TrainConfig):
         started_in = _started_with(config).get("precision")
-    elif started_in is None:
-        trained = recipes.trained_folder(config)
-        recipe = recipes.training_recipe(trained) if trained else None
+    else:
+        folder = trained.trained_folder(config)
+        recipe = trained.training_recipe(folder) if folder else None
         if recipe and recipe.precision == "auto":
-            return config.model_copy(update={"precision": actual_precision("auto", is_stored=True)})
-    config = config.model_copy(update={"precision": actual_precision("auto")})
-    return _keeping(config, "precision", started_in and actual_precision(started_in, is_stored=True))
+            precision = stored_precision("auto")
+    config = config.model_copy(update={"precision": precision})
+    return _keeping(config, "precision", started_in and stored_precision(started_in))
 
 
 def _keeping(config: WithModel, name: str, stored: str | None) -> WithModel:
@@ -87,17 +88,13 @@ def _from_recipe(kind: type[Config], recipe: Path | Values | None) -> dict[str, 
 
 def _as_trained(config: ModelConfig) -> dict[str, Any]:
     """Returns the settings that the adapter brings. A tuned or exported model brings its prompt, except to training."""
-    folder = recipes.trained_folder(config)
+    folder = trained.trained_folder(config)
     if folder is None or (isinstance(config, TrainConfig) and not config.adapter):
         return {}
+    settings = trained.prompt_as_trained(folder)
     is_served = getattr(config, "base_url", None) is not None  # then `model` is a name on the server
     if config.adapter and not is_served:
-        settings = recipes.settings_as_trained(folder)
-    else:
-        settings = recipes.prompt_as_trained(folder)
-    task = Task.load(folder)
-    if task:
-        settings |= task.model_dump(include={"instruction", "instruction_position", "max_image_tokens"})
+        settings |= trained.base_as_trained(folder)
     return {name: value for name, value in settings.items() if name in type(config).model_fields}
 
 

@@ -1,8 +1,11 @@
 """`raft-fast train`, and `deepspeed launch/train.py`."""
 
 import logging
+import statistics
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,17 +16,33 @@ from raft_fast.commands.settings import resolve, with_actual_precision
 from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.metrics import describe, summarise
-from raft_fast.store.recipes import answers_with_reasoning
-from raft_fast.store.run_folder import RunFolder
-from raft_fast.training.result import SMALL_SHARE, TrainResult, best_step, median_share
+from raft_fast.evaluation.replies import RowReply, generation_seconds, judged_predictions
+from raft_fast.evaluation.trained_on import record_of
+from raft_fast.serving.card import CARD_NAME, card_text
+from raft_fast.store import files
+from raft_fast.store.run_folder import RunFolder, run_identity
+from raft_fast.store.trained import answers_with_reasoning
 
 if TYPE_CHECKING:
     from raft_fast.engine.engine import Engine
+    from raft_fast.engine.memory.planner import Estimate
     from raft_fast.engine.ranks import Ranks
     from raft_fast.engine.resident import ResidentModel
-    from raft_fast.training.monitoring import OnProgress
+    from raft_fast.store.checkpoints import RunCheckpointer
+    from raft_fast.store.run_log import OnStep, RunLog
 
 logger = logging.getLogger(__name__)
+
+_SMALL_SHARE = 0.01  # of the gradient. A reasoning term that stays under it gets a warning.
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    folder: Path  # the run's. A dry run leaves it as it is
+    saved: Path | None = None  # the adapter's folder, or the tuned model's
+    metrics: tuple[dict[str, Any], ...] = ()  # the lines of metrics.jsonl, those before a resume included
+    validation_metrics: tuple[dict[str, Any], ...] = ()  # the lines of validation_metrics.jsonl
+    plan: "Estimate | None" = None  # of a dry run, which has none of the three above
 
 
 def example_settings(given: Mapping[str, Any]) -> TrainConfig:
@@ -45,25 +64,57 @@ def _dry_run(config: TrainConfig) -> TrainResult:
         return TrainResult(config.output, plan=dry_run(config, inputs.encoder, [*inputs.training, *inputs.held_out]))
 
 
-def _evaluate(
-    config: TrainConfig, inputs: Inputs, engine: "Engine", step: int, on_progress: "OnProgress | None"
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """Returns the metrics of the held-out rows, and their predictions."""
-    from raft_fast.evaluation.predictions import Predictor
+def _best_step(validations: Sequence[Mapping[str, Any]], best_by: str) -> int | None:
+    """Returns the validated step, after step 0, that is best by that metric. The SFT term breaks a tie."""
+    trained = [metrics for metrics in validations if metrics["step"] > 0]
+    if not trained:
+        return None
+    return max(trained, key=lambda metrics: (metrics[best_by], -metrics["sft_loss"]))["step"]
 
-    predict = Predictor(engine, inputs.encoder, inputs.held_out, config, inputs.matcher, answers_with_reasoning(config))
-    predictions, seconds = predict(on_progress)
-    metrics = summarise(predictions, seconds)
-    logger.info("held out, step %d: %s", step, describe(metrics))
-    return metrics, predictions
+
+@dataclass(frozen=True)
+class _Validation:
+    """Evaluates the held-out rows during training, records the results, and keeps the best weights."""
+
+    engine: "Engine"
+    config: TrainConfig
+    inputs: Inputs
+    checkpointer: "RunCheckpointer"
+    log: "RunLog"
+
+    def is_due(self, step: int) -> bool:
+        if not self.inputs.held_out:
+            return False
+        every = self.config.eval_every
+        return step in (0, self.config.steps) or (every > 0 and step % every == 0)
+
+    def run(self, step: int, on_progress: Callable[[], object] | None = None) -> None:
+        from raft_fast.evaluation.predictions import Predictor
+
+        config = self.config
+        rows = self.inputs.held_out
+        predictor = Predictor(self.engine, self.inputs.encoder, rows, config, answers_with_reasoning(config))
+        replies: list[RowReply] = []
+        for _, of_chunk in predictor.ask(rows):
+            replies += of_chunk
+            if on_progress:
+                on_progress()
+        predictions = judged_predictions(rows, replies, self.inputs.matcher)
+        metrics = {"step": step} | summarise(predictions, generation_seconds(replies))
+        logger.info("held out, step %d: %s", step, describe(metrics))
+        self.log.show(metrics, section="validation")
+
+        folder = RunFolder(config.output)
+        self.engine.ranks.on_first(lambda: folder.add_validation(metrics, predictions))
+        history = self.engine.ranks.on_first(folder.validation_history)
+        if config.eval_every and _best_step(history, config.best_by) == step:
+            self.checkpointer.save_best()
 
 
 def _write_card(config: TrainConfig, inputs: Inputs, folder: Path, validation: dict[str, Any] | None) -> None:
-    from raft_fast.evaluation.trained_on import record_training
-    from raft_fast.serving.card import write_card
-
-    record_training(folder, inputs.training, validation, earlier=config.adapter)
-    write_card(folder)
+    trained_on = record_of(inputs.training, validation, earlier=config.adapter)
+    trained_on.save(folder)
+    (folder / CARD_NAME).write_bytes(card_text(folder, config, trained_on).encode())
 
 
 def _log_result(config: TrainConfig, result: TrainResult) -> None:
@@ -73,18 +124,19 @@ def _log_result(config: TrainConfig, result: TrainResult) -> None:
         logger.info("held out, before training: %s", describe(result.validation_metrics[0]))
         logger.info("held out, after training: %s", describe(result.validation_metrics[-1]))
     if config.eval_every:
-        step = best_step(result.validation_metrics, config.best_by)
+        step = _best_step(result.validation_metrics, config.best_by)
         logger.info("the best by %s, from step %s, is in %s", config.best_by, step, RunFolder(result.folder).best)
 
-    share = median_share(result.metrics)
-    if share is None or not config.objective_beta:
+    shares = [line["reasoning_share"] for line in result.metrics if "reasoning_share" in line]
+    if not shares or not config.objective_beta:
         return
+    share = statistics.median(shares)
     finding = f"the reasoning term made {100 * share:.3g}% of the gradient (the median reasoning_share)"
-    if share >= SMALL_SHARE:
+    if share >= _SMALL_SHARE:
         logger.info("%s", finding)
     else:
         advice = "A larger --beta raises it; `raft-fast compare` shows whether that helps"
-        logger.warning("warning: %s, which is under %.0f%%. %s", finding, 100 * SMALL_SHARE, advice)
+        logger.warning("warning: %s, which is under %.0f%%. %s", finding, 100 * _SMALL_SHARE, advice)
 
 
 def train(
@@ -93,23 +145,41 @@ def train(
     ranks: "Ranks",
     show_progress: bool = False,
     resident: "ResidentModel | None" = None,
-    on_step: Callable[[dict[str, Any]], object] | None = None,
+    on_step: "OnStep | None" = None,
 ) -> TrainResult:
     """Trains on rows that are already read, on ranks that have already joined.
 
     On every rank, `on_step` gets each step's line of metrics.jsonl. Its time is batch_size / examples_per_second.
     """
+    from raft_fast.engine.start import start
+    from raft_fast.store.checkpoints import RunCheckpointer
+    from raft_fast.store.run_log import RunLog
     from raft_fast.training import loop
 
-    config = ranks.on_first(lambda: with_actual_precision(config))
-    callbacks = loop.Callbacks(
-        evaluate=partial(_evaluate, config, inputs) if inputs.held_out else None,
-        write_card=partial(_write_card, config, inputs),
-        on_step=on_step,
-    )
-    result = loop.train(
-        config, inputs.encoder, inputs.training, inputs.held_out, ranks, callbacks, show_progress, resident
-    )
+    config = config.in_steps(len(inputs.training))
+    folder = RunFolder(config.output)
+    with ExitStack() as stack:
+        # Claim the folder, and see whether it holds this run unfinished.
+        ranks.on_first(lambda: stack.enter_context(files.locked(folder.path)))
+        ranks.on_first(lambda: folder.check_free(config))
+        config = ranks.on_first(lambda: with_actual_precision(config))
+        identity = ranks.on_first(lambda: run_identity(config, inputs.training, inputs.held_out))
+        step = ranks.on_first(lambda: folder.step_to_resume(config, identity))
+
+        # Load the model. The folder changes only once that has worked.
+        engine = start(config, inputs.encoder, [*inputs.training, *inputs.held_out], ranks, resident)
+        ranks.on_first(lambda: folder.begin(config, identity, step))
+
+        checkpointer = RunCheckpointer(engine, inputs.encoder, config, step, partial(_write_card, config, inputs))
+        log = RunLog(config, ranks, on_step)
+        log.open_dashboards(stack, step)
+        validation = _Validation(engine, config, inputs, checkpointer, log)
+        loop.train(engine, inputs.encoder, inputs.training, config, checkpointer, log, validation, show_progress)
+        history = ranks.on_first(folder.history)
+        validations = ranks.on_first(folder.validation_history)
+
+    engine.close()
+    result = TrainResult(folder.path, checkpointer.result, tuple(history), tuple(validations))
     _log_result(config, result)
     return result
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig
 from raft_fast.data.choices import unprefixed
@@ -183,17 +182,6 @@ def _task_for_labelled_rows(training: Sequence[DataFile], saved: Task) -> Task:
     if not task.choices and any(file.labelled for file in training):
         return saved  # nothing shows that those files are of the same task
     return task
-
-
-def prompts_before_tasks(files: Sequence[DataFile], question: str | None) -> list[Example]:
-    """Returns the prompts as releases without task.json built them: a labelled row's depended on that row alone."""
-    prompts = []
-    for file in files:
-        file.draft(Task())
-        for row in file.labelled:
-            ask_labelled_rows([row], question or None, Task())
-        prompts += [draft.prompt for draft in file.drafts]
-    return prompts
 
 
 def parse_files(files: Sequence[DataFile], config: DataConfig, saved: Task) -> None:

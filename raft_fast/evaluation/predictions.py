@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +13,10 @@ from raft_fast.config import GenerationConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.evaluation.replies import (
     REASONING_TOKENS,
-    OnReplies,
-    Prediction,
     RowReply,
     answer_limit,
-    generation_seconds,
-    judged_predictions,
 )
-from raft_fast.judge import Matcher, normalise, split_answer
+from raft_fast.judge import normalise, split_answer
 
 _PAIR_SEED = 0  # not the run's seed, so that every model is judged on the same pairs
 
@@ -50,15 +46,12 @@ class Predictor:
         encoder: SequenceEncoder,
         rows: Sequence[Example],
         config: GenerationConfig,
-        matcher: Matcher,
         reasoning: bool,
         likelihoods: bool = True,
     ) -> None:
         self.engine = engine
         self._encoder = encoder
-        self._rows = rows
         self._config = config
-        self._matcher = matcher
         self._reasoning = reasoning
         self._likelihoods = likelihoods
         self._all_answers = sorted({row.answer for row in rows})
@@ -67,20 +60,8 @@ class Predictor:
             limit = REASONING_TOKENS
         self._decoding = encoder.decoding(limit or answer_limit(rows, encoder.length_of), is_trace=reasoning)
 
-    def __call__(self, on_progress: Callable[[int], object] | None = None) -> tuple[list[Prediction], float | None]:
-        """Returns every row's judged prediction, and the seconds that were spent generating."""
-        replies: list[RowReply] = []
-
-        def keep(rows: Sequence[Example], new_replies: Sequence[RowReply]) -> None:
-            replies.extend(new_replies)
-            if on_progress:
-                on_progress(len(rows))
-
-        self.ask(self._rows, keep)
-        return judged_predictions(self._rows, replies, self._matcher), generation_seconds(replies)
-
-    def ask(self, rows: Sequence[Example], on_replies: OnReplies) -> None:
-        """Runs these of its rows in order. After each chunk, every rank calls `on_replies` with all of that chunk."""
+    def ask(self, rows: Sequence[Example]) -> Iterator[tuple[Sequence[Example], list[RowReply]]]:
+        """Runs these of its rows in order. On every rank, it yields each chunk of rows with all their replies."""
         ranks = self.engine.ranks
         rows_a_rank = self.engine.rows_at_once(self._config.generation_batch_size)
         size = rows_a_rank * ranks.count
@@ -96,7 +77,7 @@ class Predictor:
             if self._likelihoods:
                 scores = ranks.map(self._score, chunk, rows_a_rank)
                 replies = [replace(reply, scores=own) for reply, own in zip(replies, scores, strict=True)]
-            on_replies(chunk, replies)
+            yield chunk, replies
 
     def _generate(self, rows: Sequence[Example]) -> list[RowReply]:
         prompts = [self._encoder.prompt(row, is_trace=self._reasoning) for row in rows]

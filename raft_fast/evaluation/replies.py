@@ -27,9 +27,6 @@ class RowReply:
         return {"output": self.text, "output_tokens": self.n_tokens, "cut_off": self.is_cut_off}
 
 
-OnReplies = Callable[[Sequence[Example], Sequence[RowReply]], object]
-
-
 def answer_limit(rows: Sequence[Example], length_of: Callable[[str], int]) -> int:
     """Returns the default limit, in tokens, of a reply without reasoning: a little more than the longest answer."""
     expected: set[str] = set()

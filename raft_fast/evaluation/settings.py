@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from raft_fast.batch.example import Example
-from raft_fast.config import DataConfig, DataPaths, Execution, GenerationConfig, InferenceConfig
+from raft_fast import judge
+from raft_fast.config import Affects, DataConfig, DataPaths, Execution, GenerationConfig, InferenceConfig, ModelConfig
 from raft_fast.errors import UserError
-from raft_fast.evaluation.trained_on import digest
 from raft_fast.store import fingerprints
-from raft_fast.store.files import cached_checksum
+from raft_fast.store.files import checksum
+from raft_fast.store.fingerprints import Fingerprint, digest
 from raft_fast.store.recipes import portable_settings
 from raft_fast.teacher.connection import public_address
 from raft_fast.teacher.prompts import ConnectionSettings
@@ -18,13 +18,6 @@ _LOCAL_ONLY = (
     *Execution.model_fields,
     *("chat_template", "sharing", "precision", "quantize", "shard", "generation_batch_size", "generate"),
 )
-# The rows count by their content, so the way of reading them does not.
-_WITHOUT_EFFECT = {
-    *Execution.model_fields,
-    *DataConfig.model_fields,
-    *ConnectionSettings.model_fields,
-    *("data", "choices", "output", "overwrite", "sharing", "shard", "generation_batch_size"),
-}
 
 
 class EvalConfig(ConnectionSettings, InferenceConfig, GenerationConfig, DataConfig):
@@ -34,13 +27,15 @@ class EvalConfig(ConnectionSettings, InferenceConfig, GenerationConfig, DataConf
     With --base-url, --model is the model's name on the server, and --adapter gives only the task.
     """
 
-    data: DataPaths
+    affects = Affects.NOTHING
+
+    data: Annotated[DataPaths, Affects.ROWS]
     """The rows: files, folders of image classes or Hub names."""
     output: Path
     """The folder for metrics.json and predictions.jsonl. After a kill, the same command resumes."""
     overwrite: bool = False
     """Replace an evaluation that is already in that folder."""
-    reasoning: bool = False
+    reasoning: Annotated[bool, Affects.MODEL] = False
     """Ask with the instruction, and take the answer from the end of the reasoning."""
 
 
@@ -75,16 +70,24 @@ def stored_settings(config: EvalConfig) -> dict[str, Any]:
     return settings
 
 
-def fingerprint_of(config: EvalConfig, rows: Sequence[Example] | None = None) -> fingerprints.Fingerprint:
-    """Returns all that decides the replies and their verdicts. It covers `rows` only if they are given."""
-    data = {} if rows is None else {"data": rows}
+def fingerprint_of_replies(config: EvalConfig) -> Fingerprint:
+    """Returns all that a reply depends on, apart from its own row."""
+    names = config.affecting(Affects.MODEL | Affects.REPLIES)
     if config.base_url is None:
-        return fingerprints.fingerprint(config, data, _WITHOUT_EFFECT)
+        return fingerprints.fingerprint(config, names)
     # A server's weights cannot be seen. The adapter's stand in for them, where there is one.
-    found = fingerprints.fingerprint(config, data, {*_WITHOUT_EFFECT, *_LOCAL_ONLY, "model", "adapter"})
+    found = fingerprints.fingerprint(config, [name for name in names if name not in ("model", "adapter")])
     found["model"] = config.model
     found["base_url"] = public_address(config.base_url)
     found["extra_body"] = digest(config.extra_body)
     if config.adapter and (config.adapter / "adapter_model.safetensors").is_file():
-        found["adapter_checksum"] = cached_checksum(config.adapter / "adapter_model.safetensors")[:16]
+        found["adapter_checksum"] = fingerprints.of_adapter_weights(config.adapter)
+    return found
+
+
+def fingerprint_of_verdicts(config: ModelConfig) -> Fingerprint:
+    """Returns what judges the replies: any matcher, and the built-in judge, which changes between releases."""
+    found = fingerprints.fingerprint(config, config.affecting(Affects.VERDICTS))
+    source_files = Path(judge.__file__).parent.glob("*.py")
+    found["judge_checksum"] = digest({path.name: checksum(path)[:16] for path in source_files})
     return found

@@ -1,8 +1,6 @@
 """What a model was trained on, as digests, so that an evaluation can count the rows that it has already seen."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +11,9 @@ from raft_fast.batch.example import Example
 from raft_fast.data.classes import class_labels, label_of
 from raft_fast.data.overlap import folded, prompt_key
 from raft_fast.errors import UserError
-from raft_fast.store.files import write_whole
+from raft_fast.store.fingerprints import digest
 
 TRAINED_ON_NAME = "trained_on.json"
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _prompt_digest(row: Example, with_choices: bool) -> str:
@@ -33,7 +27,7 @@ def _digest_of_version_1(row: Example, with_choices: bool) -> str:
 
 
 class TrainedOn(BaseModel):
-    """Holds no text of any row, since it is published with the weights."""
+    """Holds no row's text. Even so it is not published: whoever has a row can test it against the digests."""
 
     format_version: int = 2
     rows: int
@@ -46,6 +40,9 @@ class TrainedOn(BaseModel):
     def checksum(self) -> str:
         """Returns a text that is the same for the same training prompts, in any order and whatever their traces."""
         return f"{self.rows} rows with checksum {digest(self.prompts)}"
+
+    def save(self, folder: Path) -> None:
+        (folder / TRAINED_ON_NAME).write_bytes(self.model_dump_json().encode())
 
     def has_seen(self, rows: Sequence[Example]) -> list[bool]:
         """Returns, for each row, whether its prompt was trained on."""
@@ -75,14 +72,10 @@ def read_trained_on(folder: Path | None) -> TrainedOn | None:
         raise UserError(f"{folder / TRAINED_ON_NAME} is damaged; copy it again, or delete it") from None
 
 
-def record_training(
-    folder: Path,
-    rows: Iterable[Example],
-    validation: Mapping[str, Any] | None = None,
-    earlier: Path | None = None,
-) -> None:
-    """Saves the record beside the weights in `folder`. `earlier` is the adapter that training went on from."""
-    rows = list(rows)
+def record_of(
+    rows: Sequence[Example], validation: Mapping[str, Any] | None = None, earlier: Path | None = None
+) -> TrainedOn:
+    """Returns the record of weights that trained on these rows. `earlier` is the adapter that they started from."""
     labels = class_labels(rows)
     prompts = {_prompt_digest(row, with_choices=labels is None) for row in rows}
     classes = {digest(folded(label)) for label in labels or ()}
@@ -100,4 +93,4 @@ def record_training(
         record.format_version = before.format_version  # its digests are among these
     if validation:
         record.validation = {name: value for name, value in validation.items() if name != "classes"}
-    write_whole(folder / TRAINED_ON_NAME, record.model_dump_json().encode())
+    return record

@@ -56,6 +56,16 @@ def _matchers(results: Sequence[Result]) -> str | None:
     return None
 
 
+def _judges(results: Sequence[Result]) -> str | None:
+    by_checksum = defaultdict(list)
+    for result in results:
+        if "judge" in result.content:
+            by_checksum[result.content["judge"]].append(result.method)
+    if len(by_checksum) > 1:
+        return f"were judged by different releases, so evaluate the earlier ones again ({_listed(by_checksum)})"
+    return None
+
+
 def _tested_on_training_rows(results: Sequence[Result]) -> str | None:
     by_count = defaultdict(list)
     for result in results:
@@ -74,7 +84,8 @@ def caveats(evaluations: Sequence[Result]) -> str:
         by_data[result.data].append(result)
     paragraphs = []
     for data, results in by_data.items():
-        for difference in (_training_rows(results), _matchers(results), _tested_on_training_rows(results)):
+        for find in (_training_rows, _matchers, _judges, _tested_on_training_rows):
+            difference = find(results)
             if difference:
                 paragraphs.append(f"**Not like for like:** the methods on {as_markdown(data)} {difference}.\n")
     return "\n".join(paragraphs)

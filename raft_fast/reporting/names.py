@@ -81,7 +81,7 @@ def _with_settings(result: Result, names: set[str], data_names: dict[str, str]) 
 def _with_content(cell: list[Result]) -> list[Result]:
     """Sets apart the results of one cell whose files had the same names and other content."""
     changed = []
-    for name in ("training rows", "model", "matcher"):
+    for name in ("training rows", "model", "matcher", "judge"):
         checksums = {result.content[name] for result in cell if name in result.content}
         if len(checksums) > 1:
             changed.append(name)

@@ -8,32 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raft_fast.config import FolderConfig, TrainConfig, TrainingExecution
+from raft_fast.config import Affects, TrainConfig
 from raft_fast.data.formats import read_text
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.store.outputs import Outputs
-from raft_fast.store.recipes import (
-    FORMAT_VERSION,
-    answers_with_reasoning,
-    portable_settings,
-    read_recipe,
-    training_recipe,
-)
+from raft_fast.store.recipes import FORMAT_VERSION, portable_settings, read_recipe
+from raft_fast.store.trained import answers_with_reasoning, training_recipe
 
 logger = logging.getLogger(__name__)
-
-# Settings that do not make another method: where things lie, what is reported, and how the work is carried out.
-_INCIDENTAL = {
-    *FolderConfig.model_fields,
-    *TrainingExecution.model_fields,
-    *("seed", "adapter", "eval_data", "eval_every", "best_by"),
-    *("generate", "max_new_tokens", "generation_batch_size", "matcher"),
-}
-_OF_EVALUATION = (
-    *("model", "instruction", "instruction_position", "max_image_tokens"),
-    *("precision", "max_new_tokens", "matcher"),
-)
 
 
 @dataclass(frozen=True)
@@ -48,7 +31,7 @@ class Result:
     metrics: dict[str, Any]  # of a run: "train" and "validation", each a list of steps
     data_checksum: str | None  # of the test set's content. Runs, and evaluations by release 0.1.0, have none.
     rows_digest: str | None  # of the ids and answers in its predictions. None if those are lost.
-    # Checksums of the "training rows", the "model" and the "matcher", where the result has stored them.
+    # Checksums of the "training rows", the "model", the "matcher" and the "judge", where the result has stored them.
     content: dict[str, str] = field(default_factory=dict)
 
 
@@ -80,7 +63,7 @@ def _rows_digest(predictions: Path | None) -> str | None:
 def _as_one(paths: str | list[str] | None) -> str:
     """Returns one path that stands for several: the first, with the others' names joined to its own."""
     if not isinstance(paths, list):
-        return str(paths)
+        return paths or "unrecorded data"
     return " + ".join([str(Path(paths[0]).with_suffix("")), *(Path(path).name for path in paths[1:])])
 
 
@@ -98,7 +81,9 @@ def method_settings(recipe: TrainConfig | None) -> dict[str, Any]:
     """Returns the settings in which two runs must agree to be seeds of one method."""
     if not recipe:
         return {}
-    settings = {name: value for name, value in portable_settings(recipe).items() if name not in _INCIDENTAL}
+    every = portable_settings(recipe)
+    settings = {name: every[name] for name in recipe.affecting(Affects.MODEL | Affects.TRAINING | Affects.ROWS)}
+    del settings["seed"], settings["eval_data"], settings["adapter"]  # each seed may start from an adapter of its own
     settings["data"] = _as_one(settings["data"])
     objective = OBJECTIVES[recipe.objective]
     if not (objective.prefers and objective.imitates == "answer"):  # it has no effect, and its default has changed
@@ -145,6 +130,8 @@ def _evaluated_method(settings: dict[str, Any], recipe: TrainConfig | None) -> s
 def _content(metrics: dict[str, Any], is_tuned_model: bool) -> dict[str, str]:
     fingerprint = metrics.get("fingerprint", {})
     checksums = {"training rows": metrics.get("training_rows"), "matcher": fingerprint.get("matcher_checksum")}
+    if metrics.get("accuracy") is not None:
+        checksums["judge"] = fingerprint.get("judge_checksum", "an earlier release's")
     if not is_tuned_model:  # each seed has its own
         checksums["model"] = fingerprint.get("model_checksum")
     return {name: checksum for name, checksum in checksums.items() if checksum}
@@ -164,8 +151,8 @@ def _read_evaluation(path: Path) -> Result:
     is_tuned_model = recipe is not None and not asked["adapter"]
     if is_tuned_model:
         as_trained["model"] = asked["model"]  # its own folder
-    for name in _OF_EVALUATION:
-        if asked[name] != as_trained.get(name):
+    for name in TrainConfig.affecting(Affects.MODEL | Affects.REPLIES | Affects.VERDICTS):
+        if name in asked and name not in ("adapter", "generate") and asked[name] != as_trained.get(name):
             settings[f"evaluation_{name}"] = asked[name]
     return Result(
         path=path.parent,
@@ -180,21 +167,17 @@ def _read_evaluation(path: Path) -> Result:
     )
 
 
-def _was_written_by(command: str, path: Path) -> bool:
-    return path.is_file() and not Outputs(command).foreign_files(path, by_name=True)
-
-
 def _read(path: Path) -> Result | None:
     """Returns the result that a metrics.json or a metrics.jsonl stands for, or None if it is not one of ours."""
     if path.suffix == ".json":
-        if _was_written_by("eval", path):
+        if Outputs("eval").knows(path):
             return _read_evaluation(path)
         logger.warning("skipped %s: not written by `raft-fast eval`", path)
         return None
     folder = path.parent
-    if _was_written_by("train", folder / "config.yaml"):
+    if Outputs("train").knows(folder / "config.yaml"):
         return _read_run(folder)
-    is_in_a_run = folder.parent.name == "checkpoints" and _was_written_by("train", folder.parents[1] / "config.yaml")
+    is_in_a_run = folder.parent.name == "checkpoints" and Outputs("train").knows(folder.parents[1] / "config.yaml")
     if not (is_in_a_run or (folder / "checkpoint.json").exists()):  # a checkpoint holds a copy
         logger.warning("skipped %s: no config.yaml of `raft-fast train` is beside it", path)
     return None

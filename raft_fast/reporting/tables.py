@@ -20,6 +20,8 @@ METRICS = {
     "output_tokens": ("Output tokens", 1, 1),
     "generation_seconds": ("Seconds to generate all answers", 1, 1),
 }
+# A spreadsheet takes a cell that starts like this for a formula. In some countries it splits cells at semicolons.
+_FORMULA_START = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])')
 
 
 def seeds_by_cell(results: Sequence[Result], metric: str) -> dict[tuple[str, str], list[Result]]:
@@ -103,7 +105,6 @@ def csv_table(results: Sequence[Result]) -> str:
     writer.writerow(["metric", "method", "data", "seeds", "mean", "standard_deviation"])
     for metric in METRICS:
         for names, seeds in seeds_by_cell(results, metric).items():
-            # A spreadsheet would take a cell that starts like this for a formula.
-            inert = ["'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name for name in names]
+            inert = [_FORMULA_START.sub("'", name) for name in names]
             writer.writerow([metric, *inert, len(seeds), *mean_and_spread(seeds, metric)])
     return text.getvalue()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from raft_fast.reporting.results import Result
 from raft_fast.reporting.tables import csv_table, markdown_tables
+from raft_fast.store.files import locked
 from raft_fast.store.outputs import Outputs
 
 _HEADING = (
@@ -32,7 +33,7 @@ def write_report(
             page.append(f"![{name.replace('_', ' ')}]({name}.png)\n")
     contents[folder / "report.md"] = "\n".join(filter(None, page)).encode()
 
-    outputs.check_replaceable(*contents)
-    for path, content in contents.items():
-        outputs.write(path, content)
+    stale = [path for path in folder.glob("*.png") if outputs.wrote(path)]
+    with locked(folder, "report.md"):
+        outputs.commit(dict.fromkeys(stale) | contents)
     return tables

@@ -11,15 +11,17 @@ from raft_fast.batch.chat import template_kwargs
 from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.task import Task
+from raft_fast.data.rows import BadRow
 from raft_fast.errors import loading
-from raft_fast.evaluation.replies import REASONING_TOKENS, OnReplies, RowReply, answer_limit
+from raft_fast.evaluation.replies import REASONING_TOKENS, RowReply, answer_limit
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.serving.saved import SavedModel
-from raft_fast.store import recipes
+from raft_fast.store.trained import trained_folder
 from raft_fast.teacher.prompts import Completion, Reply
 from raft_fast.teacher.served import ServedModel, ask_served, own_size
 
 ImageSize = Callable[[ImageFile], tuple[int, int]]
+OnReply = Callable[[Example, RowReply], object]
 
 _PIXELS_A_TOKEN = 28 * 28  # as for a teacher
 
@@ -67,13 +69,13 @@ def _was_still_thinking(completion: Completion) -> bool:
 
 
 class ServedPredictor:
-    """Has the `ask` of a local `Predictor`. It loads no weights, and gets no likelihoods."""
+    """Gets a served model's replies. It loads no weights, and gets no likelihoods."""
 
     def __init__(self, config: EvalConfig, task: Task, rows: Sequence[Example], has_answered_before: bool) -> None:
         self._config = config
         self._task = task
         self._has_answered_before = has_answered_before
-        trained = recipes.trained_folder(config)
+        trained = trained_folder(config)
         self._model = ServedModel(
             config,
             config.model,
@@ -82,37 +84,37 @@ class ServedPredictor:
             template_kwargs(task, config.reasoning),
         )
 
-    def ask(self, rows: Sequence[Example], on_replies: OnReplies) -> None:
-        """Calls `on_replies` for each row, as its reply arrives.
+    def ask(self, rows: Sequence[Example], on_reply: OnReply) -> list[BadRow]:
+        """Calls `on_reply` for each row, as its reply arrives. Returns the rows that the server refused.
 
         A teacher may think before it answers. Under the default limit, it is then asked again with room for that.
         """
         has_room = self._config.max_new_tokens is not None or self._model.max_new_tokens >= REASONING_TOKENS
-        thinkers = self._ask(self._model, rows, on_replies, keep_thinkers=has_room)
-        if thinkers:
-            self._ask(replace(self._model, max_new_tokens=REASONING_TOKENS), thinkers, on_replies, keep_thinkers=True)
+        still_thinking: list[Example] = []
+        refused = self._ask(self._model, rows, on_reply, None if has_room else still_thinking)
+        if still_thinking:
+            refused += self._ask(replace(self._model, max_new_tokens=REASONING_TOKENS), still_thinking, on_reply, None)
+        return refused
 
     def _ask(
-        self, model: ServedModel, rows: Sequence[Example], on_replies: OnReplies, keep_thinkers: bool
-    ) -> list[Example]:
-        """Returns the rows whose replies were cut off in a thought, and were not kept."""
-        thinkers = []
+        self, model: ServedModel, rows: Sequence[Example], on_reply: OnReply, still_thinking: list[Example] | None
+    ) -> list[BadRow]:
+        """A row whose reply is cut off in a thought goes to `still_thinking`, if that is given, and has no reply."""
         last_arrival = time.perf_counter()
 
         def receive(index: int, reply: Reply) -> None:
             nonlocal last_arrival
+            self._has_answered_before = True
             completion = reply.completions[0]
-            if _was_still_thinking(completion) and not keep_thinkers:
-                thinkers.append(rows[index])
+            if still_thinking is not None and _was_still_thinking(completion):
+                still_thinking.append(rows[index])
                 return
             seconds = time.perf_counter() - last_arrival
             last_arrival += seconds
             is_cut_off = completion.ending == "cut_off"
-            on_replies([rows[index]], [RowReply(completion.text, reply.completion_tokens, is_cut_off, seconds)])
+            on_reply(rows[index], RowReply(completion.text, reply.completion_tokens, is_cut_off, seconds))
 
         prompts = []
         for row in rows:
             prompts.append(replace(row, question=self._task.user_text(row, self._config.reasoning), choices=()))
-        ask_served(model, prompts, receive, self._has_answered_before)
-        self._has_answered_before = True
-        return thinkers
+        return ask_served(model, prompts, receive, self._has_answered_before)

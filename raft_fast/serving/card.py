@@ -14,24 +14,16 @@ import yaml
 from raft_fast.batch.chat import template_kwargs
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import TASK_NAME, Task
-from raft_fast.config import ObjectiveConfig, OptimizerConfig, TrainConfig, TuningConfig
+from raft_fast.config import TrainConfig
 from raft_fast.evaluation.metrics import describe
-from raft_fast.evaluation.stored import evaluations_of
 from raft_fast.evaluation.trained_on import TrainedOn, read_trained_on
 from raft_fast.serving.saved import SavedModel
 from raft_fast.serving.servers import BASE_URL, Server, adapter_servers, export_command, whole_model_servers
-from raft_fast.store import recipes
-from raft_fast.store.files import write_whole
 from raft_fast.store.outputs import Outputs
+from raft_fast.store.recipes import as_public_yaml, is_local
+from raft_fast.store.trained import answers_with_reasoning, evaluations_of, training_recipe
 
 CARD_NAME = "README.md"
-
-_RECIPE_SETTINGS = (
-    *ObjectiveConfig.model_fields,
-    *OptimizerConfig.model_fields,
-    *TuningConfig.model_fields,
-    *("instruction", "instruction_position", "max_image_tokens", "precision", "quantize"),
-)
 
 
 def _fence(text: str, shortest: int) -> str:
@@ -51,13 +43,9 @@ def _code(text: str) -> str:
     return f"`{line}`" if fence == "`" else f"{fence} {line} {fence}"
 
 
-def _is_local(model: str) -> bool:
-    return Path(model).is_absolute() or model.startswith(".") or Path(model).is_dir()
-
-
 def _public_name(model: str) -> str:
     """Returns a Hub name as it is, and a local folder's name without its path."""
-    return Path(model).name if _is_local(model) else model
+    return Path(model).name if is_local(model) else model
 
 
 def _front_matter(saved: SavedModel, base_model: str | None) -> str:
@@ -66,7 +54,7 @@ def _front_matter(saved: SavedModel, base_model: str | None) -> str:
         "pipeline_tag": "image-text-to-text" if saved.image_processor else "text-generation",
         "tags": ["raft-fast"],
     }
-    if base_model and not _is_local(base_model):  # the Hub refuses any other value
+    if base_model and not is_local(base_model):  # the Hub refuses any other value
         fields["base_model"] = base_model
     return f"---\n{yaml.safe_dump(fields)}---"
 
@@ -74,7 +62,7 @@ def _front_matter(saved: SavedModel, base_model: str | None) -> str:
 def _introduction(saved: SavedModel, base_model: str | None, trained_on: TrainedOn | None, name: str) -> list[str]:
     kind = "A LoRA adapter for" if saved.lora else "A fine-tuned model, based on"
     base = _code(_public_name(base_model)) if base_model else "a model that is not recorded"
-    if base_model and _is_local(base_model):
+    if base_model and is_local(base_model):
         base += " (a local folder)"
     text = f"{kind} {base}."
     if saved.recipe:
@@ -122,8 +110,7 @@ def _request(task: Task, text: str, has_image: bool, reasoning: bool, model: str
     return "\n".join(lines)
 
 
-def _task_section(saved: SavedModel, task: Task, has_image: bool, model: str) -> list[str]:
-    reasoning = bool(saved.recipe and recipes.answers_with_reasoning(saved.recipe))
+def _task_section(saved: SavedModel, task: Task, reasoning: bool, has_image: bool, model: str) -> list[str]:
     text = _example_text(task, has_image, reasoning)
     parts = ["## Task", "Ask it as it was trained: with this prompt, this folder's chat template, and greedy decoding."]
     if task.system:
@@ -193,36 +180,45 @@ def _serving_section(saved: SavedModel, base_model: str | None, name: str, serve
     return parts
 
 
-def _evaluation_section(trained_on: TrainedOn | None, evaluations: Sequence[dict[str, Any]]) -> list[str]:
+def _judged_by(matcher: str | None) -> str:
+    return f", judged by {_code(Path(matcher).name)}" if matcher else ""
+
+
+def _evaluation_section(
+    trained_on: TrainedOn | None, matcher: str | None, evaluations: Sequence[dict[str, Any]]
+) -> list[str]:
     lines = []
     if trained_on and trained_on.validation:
-        lines.append(f"- The run's validation rows: {describe(trained_on.validation)}.")
+        lines.append(f"- The run's validation rows{_judged_by(matcher)}: {describe(trained_on.validation)}.")
     for metrics in evaluations:
         data = metrics["settings"]["data"]
         names = [_code(Path(path).name) for path in ([data] if isinstance(data, str) else data)]
-        lines.append(f"- {', '.join(names)}: {describe(metrics)}.")
+        lines.append(f"- {', '.join(names)}{_judged_by(metrics['settings']['matcher'])}: {describe(metrics)}.")
     if not lines:
         return ["## Evaluation", "It had not been evaluated when this card was written."]
     return ["## Evaluation", "\n".join(lines), "The ranges are 95% confidence intervals."]
 
 
 def _recipe_section(recipe: TrainConfig) -> list[str]:
-    settings = recipe.model_dump(mode="json") | {"beta": recipe.objective_beta}
-    shown = {name: settings[name] for name in _RECIPE_SETTINGS}
-    del shown["epochs" if recipe.epochs is None else "steps"]
-    return ["## Recipe", _block(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True).strip(), "yaml")]
+    return ["## Recipe", _block(as_public_yaml(recipe).decode().strip(), "yaml")]
 
 
 def card_text(
-    folder: Path, evaluations: Sequence[dict[str, Any]] = (), name: str | None = None, base_model: str | None = None
+    folder: Path,
+    recipe: TrainConfig | None,
+    trained_on: TrainedOn | None,
+    evaluations: Sequence[dict[str, Any]] = (),
+    name: str | None = None,
+    base_model: str | None = None,
 ) -> str:
-    """Returns the card of the weights in `folder`, from the files beside them.
+    """Returns the card of the weights in `folder`.
 
-    `evaluations` are contents of metrics.json. `name` is what the commands call the folder.
+    `recipe` and `trained_on` are the run's own, which a published folder lacks. `evaluations` are contents of
+    metrics.json. `name` is what the commands call the folder.
     """
     saved = SavedModel.read(folder)
-    trained_on = read_trained_on(folder)
     task = Task.load(folder) or Task()
+    reasoning = bool(recipe and answers_with_reasoning(recipe))
     name = name or ("adapter" if saved.lora else "model")
     served = "merged" if saved.lora else name
     base_model = base_model or saved.base_model
@@ -230,21 +226,17 @@ def card_text(
 
     parts = [_front_matter(saved, base_model)]
     parts += _introduction(saved, base_model, trained_on, name)
-    parts += _task_section(saved, task, has_image, served)
+    parts += _task_section(saved, task, reasoning, has_image, served)
     parts += _serving_section(saved, base_model, name, served)
-    parts += _evaluation_section(trained_on, evaluations)
+    parts += _evaluation_section(trained_on, recipe.matcher if recipe else None, evaluations)
     if saved.recipe:
         parts += _recipe_section(saved.recipe)
     return "\n\n".join(parts) + "\n"
 
 
-def write_card(folder: Path) -> None:
-    """Writes the card into a folder that is being filled, once the weights, the task and the recipe are there."""
-    write_whole(folder / CARD_NAME, card_text(folder).encode())
-
-
-def add_evaluations_to_card(folder: Path) -> None:
+def add_evaluations_to_card(folder: Path, base_model: str) -> None:
     """Writes a run's card again with the evaluations in the run's folder, unless the user has edited it."""
     outputs = Outputs("train")
     if outputs.wrote(folder / CARD_NAME) and (folder / TASK_NAME).is_file():
-        outputs.write(folder / CARD_NAME, card_text(folder, evaluations_of(folder)).encode())
+        card = card_text(folder, training_recipe(folder), read_trained_on(folder), evaluations_of(folder, base_model))
+        outputs.commit({folder / CARD_NAME: card.encode()})

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raft_fast.config import TrainConfig
-from raft_fast.store.recipes import training_recipe
+from raft_fast.store.trained import training_recipe
 
 _QWEN_PROCESSORS = "Qwen2VL", "Qwen2_5_VL", "Qwen3VL"
 _TILING_PROCESSORS = "Idefics3", "SmolVLM"

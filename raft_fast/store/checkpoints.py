@@ -1,161 +1,67 @@
-"""Saves a run's state, and restores it.
-
-A checkpoint is a folder that appears whole and lists its files' checksums. Older ones are removed as new ones come.
-"""
+"""Moves a run's state between its engine and its folder: checkpoints, and the weights that users load."""
 
 import json
-import logging
-import re
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from raft_fast.batch.example import Example
-from raft_fast.config import FolderConfig, TrainConfig
-from raft_fast.engine.engine import Engine
+from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.config import RECIPE_NAME, TrainConfig
+from raft_fast.engine.engine import Engine, Tensors
 from raft_fast.errors import UserError
-from raft_fast.store import files
-from raft_fast.store.fingerprints import Fingerprint
-from raft_fast.store.run_folder import FORMAT_VERSION, OUTPUTS, RunFolder, check_version
-from raft_fast.store.weights import WeightSaver
-
-logger = logging.getLogger(__name__)
+from raft_fast.model.generate import plain_generation_config
+from raft_fast.store.recipes import as_yaml
+from raft_fast.store.run_folder import OUTPUTS, RunFolder
+from raft_fast.store.trained import task_to_save
 
 SECONDS_BETWEEN_CHECKPOINTS = 300.0
 _SHARE_SPENT_SAVING = 0.05  # at most, so large checkpoints come less often
 
-_CHECKSUMS = "checkpoint.json"
 _WEIGHTS = "weights.safetensors"
 _MOMENTS = "optimizer.safetensors"
 _REFERENCE = "reference.json"
 _LOSS_SCALE = "loss_scale.json"
 
-
-@dataclass(frozen=True)
-class Checkpoints:
-    """A run's checkpoints/ folder."""
-
-    path: Path
-
-    def folder(self, step: int) -> Path:
-        return self.path / f"step-{step}"
-
-    def steps(self) -> list[int]:
-        """Returns the steps that have a checkpoint, the newest first."""
-        steps = []
-        for folder in self.path.glob("step-*"):
-            if re.fullmatch(r"step-[1-9]\d*", folder.name):
-                steps.append(int(folder.name.removeprefix("step-")))
-        return sorted(steps, reverse=True)
-
-    @contextmanager
-    def adding(self, step: int, keep: int) -> Iterator[Path]:
-        """Yields a folder to fill. Older checkpoints are removed only once it is on the disk."""
-        with OUTPUTS.replacing_folder(self.folder(step)) as partial:
-            yield partial
-            checksums = {}
-            for path in sorted(partial.rglob("*")):
-                if path.is_file():
-                    checksums[str(path.relative_to(partial))] = files.cached_checksum(path)
-            record = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums}
-            (partial / _CHECKSUMS).write_text(json.dumps(record, indent=2))
-        for old_step in self.steps()[keep:]:
-            if not OUTPUTS.foreign_files(self.folder(old_step)):
-                OUTPUTS.remove(self.folder(old_step))
-
-    def damage(self, step: int) -> str | None:
-        """Returns what is wrong with that checkpoint, or None."""
-        folder = self.folder(step)
-        try:
-            record = json.loads((folder / _CHECKSUMS).read_bytes())
-            check_version(folder, record["format_version"])
-            if record["step"] != step:
-                return f"it holds step {record['step']}"
-            changed = [name for name, digest in record["sha256"].items() if files.checksum(folder / name) != digest]
-        except OSError as error:
-            return f"{Path(error.filename or folder).name}: {error.strerror}"
-        except (ValueError, KeyError, TypeError, AttributeError):
-            return f"{_CHECKSUMS} cannot be read"
-        if changed:
-            return f"wrong checksum of {', '.join(changed)}"
-        return None
-
-    def newest_intact_step(self) -> int:
-        for step in self.steps():
-            damage = self.damage(step)
-            if damage is None:
-                return step
-            logger.warning("warning: the checkpoint %s is damaged: %s", self.folder(step), damage)
-        raise UserError(f"every checkpoint in {self.path} is damaged")
-
-    def set_aside_after(self, step: int) -> None:
-        """Renames the later checkpoints, which are damaged. The user may still want parts of them."""
-        files.remove(*files.leftovers(self.path))
-        for later in self.steps():
-            if later > step:
-                damaged = self.path / f"damaged-step-{later}"
-                files.remove(damaged)
-                self.folder(later).rename(damaged)
+# Takes a folder of saved weights, and their validation metrics if they have any.
+WriteCard = Callable[[Path, dict[str, Any] | None], None]
 
 
-def where_to_resume(config: TrainConfig, identity: Fingerprint, rows: Sequence[Example]) -> int:
-    """Returns the step of this run's newest intact checkpoint, or 0 for a new start. Changes nothing."""
-    folder = RunFolder(config.output)
-    checkpoints = Checkpoints(folder.checkpoints)
-    if not folder.is_unfinished:
-        return 0
-    if not checkpoints.steps():
-        logger.info("the unfinished run in %s left no checkpoint; starting from the first step", folder.path)
-        return 0
-    try:
-        folder.check_unfinished(config, identity, rows)
-        step = checkpoints.newest_intact_step()
-    except UserError as error:
-        if not config.overwrite:
-            raise UserError(f"{error}\nTo start anew, choose another --output, or pass --overwrite.") from None
-        logger.info("%s\n--overwrite replaces it", error)
-        return 0
-    logger.info("resuming from %s, after step %d of %d", checkpoints.folder(step), step, identity["steps"])
-    return step
+class RunCheckpointer:
+    """The training loop's `Checkpointer`. All ranks call every method, and the first one writes."""
 
-
-class Checkpointer:
-    """Moves state between the engine and the checkpoints. All ranks call every method; the first one writes."""
-
-    def __init__(self, engine: Engine, config: FolderConfig, saved_step: int, saver: WeightSaver) -> None:
+    def __init__(
+        self, engine: Engine, encoder: SequenceEncoder, config: TrainConfig, step: int, write_card: WriteCard
+    ) -> None:
+        self.step = step  # of the newest checkpoint, or 0
         self._engine = engine
+        self._encoder = encoder
         self._config = config
-        self._saved_step = saved_step
-        self._saver = saver
+        self._write_card = write_card
         self._folder = RunFolder(config.output)
-        self._checkpoints = Checkpoints(self._folder.checkpoints)
         self._due_at = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
 
     @property
-    def newest(self) -> Path | None:
-        if not self._saved_step:
-            return None
-        return self._checkpoints.folder(self._saved_step)
+    def newest(self) -> Path:
+        return self._folder.checkpoint(self.step)
+
+    @property
+    def result(self) -> Path:
+        return self._folder.model if self._config.full_fine_tuning else self._folder.adapter
 
     def restore(self) -> list[list[float]] | None:
-        """Loads the newest checkpoint, if there is one. Returns its `Reference.scores`, if it has any."""
         engine = self._engine
         checkpoint = self.newest
-        if checkpoint is None:
-            return None
         if engine.ranks.max([int(not checkpoint.is_dir())]):
             raise UserError(f"not every node can see {checkpoint}; share or copy that folder")
-        engine.restore(load_file(checkpoint / _WEIGHTS), load_file(checkpoint / _MOMENTS), self._saved_step)
+        engine.restore(load_file(checkpoint / _WEIGHTS), load_file(checkpoint / _MOMENTS), self.step)
         if engine.loss_scale.is_on and (checkpoint / _LOSS_SCALE).exists():
             engine.loss_scale.value = json.loads((checkpoint / _LOSS_SCALE).read_bytes())
         return json.loads((checkpoint / _REFERENCE).read_bytes())
 
     def is_due(self, step: int) -> bool:
-        """Goes by this rank's clock, so the ranks may disagree."""
         if self._config.save_every:
             return step % self._config.save_every == 0
         return time.monotonic() >= self._due_at
@@ -167,16 +73,53 @@ class Checkpointer:
         moments = engine.moments()
 
         def write() -> None:
-            with self._checkpoints.adding(step, self._config.keep_checkpoints) as partial:
-                save_file(weights, partial / _WEIGHTS)
-                save_file(moments, partial / _MOMENTS)
-                (partial / _REFERENCE).write_text(json.dumps(reference_scores))
+            with self._folder.adding_checkpoint(step, self._config.keep_checkpoints) as staging:
+                save_file(weights, staging / _WEIGHTS)
+                save_file(moments, staging / _MOMENTS)
+                (staging / _REFERENCE).write_text(json.dumps(reference_scores))
                 if engine.loss_scale.is_on:
-                    (partial / _LOSS_SCALE).write_text(json.dumps(engine.loss_scale.value))
-                self._folder.copy_history(partial)
-                self._saver.add_to_checkpoint(weights, partial)
+                    (staging / _LOSS_SCALE).write_text(json.dumps(engine.loss_scale.value))
+                # A resumed run reads the task back. An adapter is small, so it is also saved ready for use.
+                if self._config.full_fine_tuning:
+                    task_to_save(self._encoder.task, self._config).save(staging)
+                else:
+                    self._write_weights(weights, staging, validation=None)
 
         engine.ranks.on_first(write)
-        self._saved_step = step
+        self.step = step
         now = time.monotonic()
         self._due_at = now + max(SECONDS_BETWEEN_CHECKPOINTS, (now - started) / _SHARE_SPENT_SAVING)
+
+    def save_best(self) -> None:
+        self._save_weights(self._folder.best)
+
+    def save_result(self) -> None:
+        self._save_weights(self.result)
+        self._engine.ranks.on_first(self._folder.unfinished.unlink)
+
+    def _save_weights(self, folder: Path) -> None:
+        """Saves the present weights as a peft adapter or a transformers model, with their latest validation."""
+        weights = self._engine.weights(with_frozen=self._config.full_fine_tuning)
+
+        def write() -> None:
+            self._folder.sync_logs()  # no result without the metrics that led to it
+            validations = self._folder.validation_history()
+            with OUTPUTS.filling(folder) as staging:
+                self._write_weights(weights, staging, validations[-1] if validations else None)
+
+        self._engine.ranks.on_first(write)
+
+    def _write_weights(self, weights: Tensors, folder: Path, validation: dict[str, Any] | None) -> None:
+        model = self._engine.model.adapted
+        if self._config.full_fine_tuning:
+            # So that a server decodes as `eval` does, whatever the base model's own sampling settings.
+            model.generation_config = plain_generation_config(model, self._encoder.stop_token)
+            saved_names = model.state_dict().keys()
+            buffers = {name: value for name, value in model.named_buffers() if name in saved_names}
+            model.save_pretrained(str(folder), state_dict=weights | buffers)
+        else:
+            model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
+        self._encoder.save(folder)
+        task_to_save(self._encoder.task, self._config).save(folder)
+        (folder / RECIPE_NAME).write_bytes(as_yaml(self._config))
+        self._write_card(folder, validation)

@@ -1,4 +1,4 @@
-"""Writes files and folders so that they appear whole or not at all, and one command at a time."""
+"""What the writer is built from: checksums, temporary files, syncing and locks."""
 
 import errno
 import hashlib
@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|xls[xmb]?|ods|gz|bz2|xz|zip)(:|$)", re.IGNORECASE)
 _LARGE_FILE = 2**26  # bytes
+# The names that `temporary` gives, and those that earlier releases gave inside a run's folders.
+_TEMPORARY_NAME = re.compile(r"\.(.*\.)?[0-9a-f]{32}\.partial|\.step-\d+(\.jsonl)?\.(partial|replaced)")
 
 
 def cache_root() -> Path:
@@ -49,10 +51,6 @@ def cached_checksum(path: Path) -> str:
     with suppress(UserError):  # the cache may be read-only
         write_whole(note, digest.encode())
     return digest
-
-
-def same_content(first: Path, second: Path) -> bool:
-    return first.is_file() and second.is_file() and checksum(first) == checksum(second)
 
 
 def check_writable(flag: str, folder: Path) -> None:
@@ -101,79 +99,75 @@ def remove(*paths: Path) -> None:
             path.unlink(missing_ok=True)
 
 
+@contextmanager
+def temporary(path: Path) -> Iterator[Path]:
+    """Yields an unused hidden name beside `path`. Whatever has that name at the end is removed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    hidden = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex}.partial")
+    try:
+        yield hidden
+    finally:
+        remove(hidden)
+
+
 def is_leftover(path: Path) -> bool:
-    """Returns whether it is a temporary file or folder of the writers below, which stays if they are killed."""
-    return path.name.startswith(".") and path.name.endswith((".partial", ".replaced"))
+    """Returns whether it is one of our temporary files or folders, which a killed process leaves behind."""
+    return bool(_TEMPORARY_NAME.fullmatch(path.name))
 
 
-def leftovers(folder: Path) -> list[Path]:
-    return list(filter(is_leftover, folder.glob(".*")))
+def remove_leftovers(*folders: Path) -> None:
+    for folder in folders:
+        remove(*filter(is_leftover, folder.glob(".*")))
+
+
+def remove_whole(path: Path) -> None:
+    """Removes a file or a folder. A kill never leaves part of the folder under its name."""
+    with temporary(path) as hidden:
+        path.rename(hidden)
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            remove(partial)
+    """Writes a file atomically, whoever wrote the one before. It is for caches; results go through `Outputs`."""
+    with writing(path), temporary(path) as hidden:
+        hidden.write_bytes(content)
+        hidden.replace(path)
 
 
 def json_lines(rows: Iterable[Any]) -> bytes:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
 
 
+def json_file(content: Any) -> bytes:
+    return f"{json.dumps(content, indent=2)}\n".encode()
+
+
 def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
     write_whole(path, json_lines(rows))
 
 
-def remove_whole(path: Path) -> None:
-    """Removes a file or a folder. A kill never leaves part of the folder under its name."""
-    if path.exists():
-        hidden = path.with_name(f".{path.name}.replaced")
-        remove(hidden)
-        path.rename(hidden)
-        remove(hidden)
-
-
 @contextmanager
-def appearing_whole(folder: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which takes the place of `folder` only once it is complete and on the disk."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    replaced = folder.with_name(f".{folder.name}.replaced")
-    with writing(folder):
-        remove(partial, replaced)
-        partial.mkdir(parents=True)
-        try:
-            yield partial
-            sync(*partial.rglob("*"), partial)
-            if folder.exists():
-                folder.rename(replaced)
-            partial.rename(folder)
-            sync(folder.parent)
-            remove(replaced)
-        finally:
-            remove(partial)
+def locked(folder: Path, name: str = "") -> Iterator[None]:
+    """Locks the folder, or only the output `name` in it. Raises a UserError if another command holds that lock.
 
-
-@contextmanager
-def exclusive_lock(path: Path, in_use: str) -> Iterator[None]:
-    """Holds the lock file `path`, or raises `in_use`. The lock ends with this process: forked workers drop it."""
+    The lock ends with this process, since forked workers drop it.
+    """
     from filelock import FileLock, Timeout  # here, since --help would wait for it
 
-    with writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
+    path = folder / (f".{name}.lock" if name else ".lock")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
         path.open("a").close()
     lock = FileLock(path, blocking=False, fallback_to_soft=False)  # a soft lock could outlive a killed run
     try:
         lock.acquire()
     except Timeout:
-        raise UserError(in_use) from None
+        raise UserError(f"{folder / name} is in use by another run; stop it, or choose another --output") from None
     except OSError as error:
-        logger.warning("warning: cannot lock %s against other runs: %s", path.parent, error.strerror)
+        logger.warning("warning: cannot lock %s against other runs: %s", folder, error.strerror)
     try:
         yield
     finally:
+        with suppress(OSError):
+            if path.stat().st_size == 0:  # a file with content is not ours
+                path.unlink()
         lock.release()

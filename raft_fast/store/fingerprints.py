@@ -1,4 +1,4 @@
-"""Answers "is this stored result still good?", by a fingerprint of the content that made it.
+"""A fingerprint holds all that a stored result depends on. The result is still good if its fingerprint is the same.
 
 Rows, images, weights, the chat template and the matcher count by their content, so their files may move.
 """
@@ -8,10 +8,10 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from raft_fast.batch.images import ImageFile
 from raft_fast.config import ModelConfig, TrainConfig
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from raft_fast.batch.example import Example
 
 Fingerprint = dict[str, Any]
+Scripts = Literal["own code", "every script"]  # which Python files in a model's folder count
 
 # Beside the weights, the files that decide what a model or an adapter computes.
 _CONFIG_FILES = (
@@ -35,8 +36,8 @@ _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"  # each may be sharded,
 _NOT_CONTENT = "source", "task_question"  # of an Example
 
 
-def _short(checksums: object) -> str:
-    return hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()[:16]
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _row_content(value: Any) -> Any:
@@ -48,10 +49,10 @@ def _row_content(value: Any) -> Any:
 
 def of_rows(examples: Sequence[Example]) -> str:
     """Returns a text that is the same for the same rows and images."""
-    digest = hashlib.sha256()
+    sha256 = hashlib.sha256()
     for example in examples:
-        digest.update(json.dumps(example, default=_row_content).encode())
-    return f"{len(examples)} rows with checksum {digest.hexdigest()[:16]}"
+        sha256.update(json.dumps(example, default=_row_content).encode())
+    return f"{len(examples)} rows with checksum {sha256.hexdigest()[:16]}"
 
 
 class _ModelFiles:
@@ -109,21 +110,43 @@ class _ModelFiles:
                 return checksums
         return {}
 
-    def configuration(self) -> dict[str, str]:
-        """Returns {name: SHA-256} of the configuration, the tokenizer, the template, and a folder's own code."""
+    def _own_code(self) -> list[Path]:
+        """Returns the Python files that an `auto_map` in the configuration names, and those that they import."""
+        configuration = b"".join(path.read_bytes() for path in self._folder.glob("*config.json"))
+        code = []
+        for script in self._folder.glob("*.py"):
+            if f'"{script.stem}.'.encode() in configuration and b'"auto_map"' in configuration:
+                from transformers.dynamic_module_utils import get_relative_import_files
+
+                code += [script, *map(Path, get_relative_import_files(script))]
+        return code
+
+    def configuration(self, scripts: Scripts) -> dict[str, str]:
+        """Returns {name: SHA-256} of the configuration, the tokenizer, the template, and a local model's code."""
         names = list(_CONFIG_FILES)
         if not self._small_file("tokenizer.json"):
             names += _VOCABULARY_FILES
+        paths = [path for path in map(self._small_file, names) if path]
         if not self._commit:
-            names += [path.name for path in self._folder.glob("*.py")]
-        return {path.name: checksum(path) for path in map(self._small_file, names) if path}
+            paths += self._own_code() if scripts == "own code" else self._folder.glob("*.py")
+        return {path.name: checksum(path) for path in paths}
 
 
-def of_model(name: str) -> str:
+def of_model(name: str, scripts: Scripts = "own code") -> str:
     """Returns a checksum of a model's weights, configuration, tokenizer and template, by its folder or Hub name."""
     with loading(f"the model {name}"):
         model = _ModelFiles(name)
-        return _short(model.configuration() | model.weights())
+        return digest(model.configuration(scripts) | model.weights())
+
+
+def of_adapter(folder: Path, scripts: Scripts = "own code") -> str:
+    """Returns a checksum of an adapter's weights, configuration, tokenizer, template and task."""
+    weights = cached_checksum(folder / "adapter_model.safetensors")
+    return digest([weights, _ModelFiles(str(folder)).configuration(scripts)])
+
+
+def of_adapter_weights(folder: Path) -> str:
+    return cached_checksum(folder / "adapter_model.safetensors")[:16]
 
 
 def _of_matcher(matcher: str) -> str:
@@ -131,26 +154,18 @@ def _of_matcher(matcher: str) -> str:
     file, _, function = matcher.rpartition(":")
     if not Path(file).is_file():
         return matcher
-    return _short([checksum(Path(file)), function])
+    return digest([checksum(Path(file)), function])
 
 
-def fingerprint(
-    config: ModelConfig, rows: Mapping[str, Sequence[Example]], leave_out: Container[str] = ()
-) -> Fingerprint:
-    """Returns, as JSON values, all that decides a result: the settings, and checksums of the files that they name.
-
-    `rows` is {setting: the rows that were read for it}. `leave_out` names the settings that have no effect on the
-    result. Leave out "model" for a served model.
-    """
-    found = {name: value for name, value in portable_settings(config).items() if name not in leave_out}
-    for name, examples in rows.items():
-        found[name] = of_rows(examples)
+def fingerprint(config: ModelConfig, names: Iterable[str]) -> Fingerprint:
+    """Returns those settings as JSON values, with a `NAME_checksum` for each one that names a file."""
+    settings = portable_settings(config)
+    found = {name: settings[name] for name in names}
     if "model" in found:
         found["model_checksum"] = of_model(config.model)
-    if found.get("adapter"):
-        weights = cached_checksum(Path(found["adapter"], "adapter_model.safetensors"))
-        found["adapter_checksum"] = _short([weights, _ModelFiles(found["adapter"]).configuration()])
-        found["adapter"] = f"weights with checksum {weights[:16]}"
+    if config.adapter and "adapter" in found:
+        found["adapter"] = f"weights with checksum {of_adapter_weights(config.adapter)}"
+        found["adapter_checksum"] = of_adapter(config.adapter)
     if found.get("chat_template"):
         found["chat_template_checksum"] = checksum(Path(found["chat_template"]))[:16]
     if found.get("matcher"):
@@ -158,20 +173,17 @@ def fingerprint(
     return found
 
 
-def actual_precision(precision: str, is_stored: bool = False) -> str:
-    """Returns the precision that "auto" stands for on this machine, and any other as it is.
+def without_paths(found: Fingerprint) -> Fingerprint:
+    """Returns the fingerprint without the names of the files whose checksums it has."""
+    return {name: value for name, value in found.items() if f"{name}_checksum" not in found}
 
-    Only earlier releases stored "auto", and on a CPU they meant float32 by it.
-    """
-    if precision != "auto":
-        return precision
+
+def auto_precision() -> str:
+    """Returns the precision that "auto" stands for on this machine. Imports torch."""
     from raft_fast.engine.ranks import own_device
     from raft_fast.model.load import resolve_precision
 
-    device = own_device()
-    if is_stored and device.type == "cpu":
-        return "float32"
-    return str(resolve_precision("auto", device)).removeprefix("torch.")
+    return str(resolve_precision("auto", own_device())).removeprefix("torch.")
 
 
 def changes(stored: Mapping[str, Any], now: Fingerprint) -> list[str]:
@@ -186,8 +198,6 @@ def changes(stored: Mapping[str, Any], now: Fingerprint) -> list[str]:
             continue
         flag = "--" + name.replace("_", "-")
         then = stored.get(name, defaults.get(name))
-        if name == "precision" and then != value:
-            then = actual_precision(then, is_stored=True)
         key = f"{name}_checksum"
         if key in stored and key in now:
             if stored[key] != now[key]:

@@ -1,35 +1,43 @@
-"""Recognises the files that were written before folders had a manifest, by the marks that each command left then.
+"""Reads what earlier releases stored. Everything is recognised by its content, never by a file's time.
 
 These formats are frozen, so every name and key is written out here.
 """
 
+import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from raft_fast.batch.example import Example
+from raft_fast.store import fingerprints
 from raft_fast.store.files import checksum
+from raft_fast.store.fingerprints import Fingerprint, digest
+from raft_fast.store.journal import Journal, Record
 
 _RUN_FILES = {
     "predictions": "step-*.jsonl",
     "profile": "rank-*.json.gz",
     "tensorboard": "events.out.tfevents.*",
 }
-_RUN_LOGS = "metrics.jsonl", "validation_metrics.jsonl"
+RUN_LOGS = "metrics.jsonl", "validation_metrics.jsonl"
 # Release 0.1.0 kept no listing beside saved weights. These are the names that it and its libraries gave.
 _SAVED_FILES = (
     *("recipe.yaml", "README.md", "*config.json", "adapter_model.safetensors", "model*.safetensors*"),
     *("chat_template.*", "tokenizer.*", "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("*metrics.jsonl", "checkpoint.json", "reference.json", "weights.safetensors", "optimizer.safetensors"),
 )
-_PREDICTION_FIELDS = ["id", "source", "prediction", "output", "output_tokens", "cut_off"]
 _SPLITS = "train.jsonl", "validation.jsonl", "test.jsonl"
 _PLOT_MARK = b"raft-fast report"
 _REPORT_HEADING = "# Results\n\nA cell with several seeds is their mean ± standard deviation. ".encode()
 _TABLE_HEADING = "metric,method,data,seeds,mean,standard_deviation\r\n".encode("utf-8-sig")
+# The settings and checksums in the keys of release e53ae9d's unfinished evaluations.
+_IN_EVERY_KEY = "model", "trust_remote_code", "instruction", "instruction_position", "max_image_tokens"
+_IN_SERVED_KEYS = *_IN_EVERY_KEY, "max_new_tokens", "reasoning", "base_url", "extra_body", "adapter_checksum"
+_IN_LOCAL_KEYS = *_IN_SERVED_KEYS, "adapter", "chat_template", "chat_template_checksum", "quantize", "generate"
 
 
 def _read(path: Path) -> bytes:
@@ -69,7 +77,7 @@ def _saved_weights(saved: Path, folder: Path) -> list[str]:
 
 def _train(folder: Path) -> list[str]:
     if _is_run(folder):
-        return ["config.yaml", "unfinished.json", *_RUN_LOGS]
+        return ["config.yaml", "unfinished.json", *RUN_LOGS]
     if folder.name in _RUN_FILES and _is_run(folder.parent):
         return [path.name for path in folder.glob(_RUN_FILES[folder.name])]
     for saved in (folder, folder.parent, folder.parent.parent):
@@ -82,24 +90,14 @@ def _train(folder: Path) -> list[str]:
 
 def _eval(folder: Path) -> list[str]:
     names = []
-    if _record(folder / "metrics.json", "settings", "training"):
-        names += ["metrics.json", "predictions.jsonl"]
+    metrics = _record(folder / "metrics.json", "settings", "training")
+    if metrics:
+        names.append("metrics.json")
+    if metrics and "fingerprint" not in metrics:  # or else it is a copy without its manifest, and may be edited
+        names.append("predictions.jsonl")
     if _PLOT_MARK in _read(folder / "confusion.png"):
         names.append("confusion.png")
     return names
-
-
-def _holds_predictions(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return path.stat().st_size > 0 and all(list(json.loads(line)) == _PREDICTION_FIELDS for line in file)
-    except (OSError, ValueError, TypeError):
-        return False
-
-
-def _predict(folder: Path) -> list[str]:
-    candidates = [path for path in folder.iterdir() if path.suffix.lower() == ".jsonl" and path.is_file()]
-    return [path.name for path in candidates if _holds_predictions(path)]
 
 
 def _holds_sampled_rows(path: Path, summary: dict[str, Any]) -> bool:
@@ -111,12 +109,6 @@ def _holds_sampled_rows(path: Path, summary: dict[str, Any]) -> bool:
 
 def _sample(folder: Path) -> list[str]:
     names = []
-    for journal in folder.glob("*.completions"):
-        if not journal.is_file():
-            continue
-        with journal.open("rb") as file:
-            if file.readline().startswith(b'{"format_version"'):
-                names.append(journal.name)
     for path in folder.glob("*.summary.json"):
         summary = _record(path, "teacher", "rows", "completions")
         if not summary:
@@ -170,10 +162,10 @@ def _compare(folder: Path) -> list[str]:
     return ["comparison.json", *_tables_and_plots(folder, page if has_verdict else b"")]
 
 
+# `predict` left no mark that tells its file from an edited copy, so its old files count as the user's.
 _BY_COMMAND: dict[str, Callable[[Path], list[str]]] = {
     "train": _train,
     "eval": _eval,
-    "predict": _predict,
     "sample": _sample,
     "prepare": _prepare,
     "report": _report,
@@ -181,12 +173,60 @@ _BY_COMMAND: dict[str, Callable[[Path], list[str]]] = {
 }
 
 
-def written_before_manifests(folder: Path, command: str) -> dict[str, bool]:
-    """Returns {name: whether it is a log that grows} of the files that `command` left in `folder`. Writes nothing."""
+def written_before_manifests(folder: Path, command: str) -> list[str]:
+    """Returns the names of the files that `command` left in `folder` before there were manifests. Writes nothing."""
     if command not in _BY_COMMAND or not folder.is_dir():
+        return []
+    return [name for name in _BY_COMMAND[command](folder.resolve()) if (folder / name).is_file()]
+
+
+def stored_precision(precision: str) -> str:
+    """Returns what a stored precision means. Only earlier releases stored "auto", which on a CPU was float32."""
+    if precision != "auto":
+        return precision
+    from raft_fast.engine.ranks import own_device
+
+    if own_device().type == "cpu":
+        return "float32"
+    return fingerprints.auto_precision()
+
+
+def upgraded(stored: Mapping[str, Any], model: str, adapter: Path | None = None) -> Fingerprint:
+    """Returns a stored fingerprint as this release would have taken it. `model` and `adapter` are today's."""
+    found = dict(stored)
+    if "precision" in stored:
+        found["precision"] = stored_precision(stored["precision"])
+    # Release e53ae9d counted every script in a folder as part of the model.
+    if any(Path(model).glob("*.py")) and stored.get("model_checksum") == fingerprints.of_model(model, "every script"):
+        found["model_checksum"] = fingerprints.of_model(model)
+    if adapter and stored.get("adapter_checksum") == fingerprints.of_adapter(adapter, "every script"):
+        found["adapter_checksum"] = fingerprints.of_adapter(adapter)
+    return found
+
+
+def replies_of_e53ae9d(
+    journal: Journal, now: Fingerprint, adapter: Path | None, rows: Sequence[Example], likelihoods: bool
+) -> dict[Example, Record]:
+    """Returns the `reply` and `precision` of each row that an unfinished `eval` or `predict` of that release answered.
+
+    `now` is today's fingerprint of the command. That release's keys also held the model's path and all other rows.
+    """
+    if all("format_version" in records[0] for records in journal.records.values()):
         return {}
-    written = {}
-    for name in _BY_COMMAND[command](folder.resolve()):
-        if (folder / name).is_file():
-            written[name] = name in _RUN_LOGS or name.endswith(".completions")
-    return written
+    is_served = "base_url" in now
+    source = {name: now[name] for name in (_IN_SERVED_KEYS if is_served else _IN_LOCAL_KEYS) if name in now}
+    if not is_served:
+        source["model_checksum"] = fingerprints.of_model(now["model"], "every script")
+    if adapter and not is_served:
+        source["adapter_checksum"] = fingerprints.of_adapter(adapter, "every script")
+    commands = [source | {"data": fingerprints.of_rows(rows), "likelihoods": likelihoods}]
+    if not likelihoods:
+        commands.append(source | {"matcher": None})  # `predict`
+
+    found = {}
+    for command, precision in itertools.product(commands, {"auto", now["precision"]}):
+        prefix = digest([1, command if is_served else command | {"precision": precision}])
+        for row in rows:
+            for record in journal.records.get(digest([prefix, fingerprints.of_rows([row])]), ()):
+                found[row] = record | {"precision": precision if is_served else stored_precision(precision)}
+    return found

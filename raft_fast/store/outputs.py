@@ -1,4 +1,4 @@
-"""Answers "did we write this?", so that no command replaces or removes a file of the user's.
+"""The one writer of results. It commits a command's files together, and never replaces a file of the user's.
 
 Every folder that a command writes to has a manifest, with a JSON line for each file that was written there: the
 command, the file's name and its checksum. A line is added before its file appears and is never taken back, so a kill
@@ -8,17 +8,17 @@ cannot leave a file of ours unrecorded, and several commands may write to one fo
 import hashlib
 import json
 import os
-import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from raft_fast.errors import UserError
 from raft_fast.store import files
-from raft_fast.store.migration import written_before_manifests
+from raft_fast.store.migration import RUN_LOGS, written_before_manifests
 
 MANIFEST_NAME = ".raft-fast-manifest"  # hidden and without a suffix, so that no loader or server picks it up
 _LONGEST_FIRST_LINE = 2**20  # bytes that are compared
@@ -70,42 +70,43 @@ def _add_to_manifest(folder: Path, entries: Iterable[_Entry]) -> None:
     files.sync(folder / MANIFEST_NAME)
 
 
-def _files_under(path: Path) -> list[Path]:
+def files_under(path: Path) -> list[Path]:
     """Returns the files at or below `path`, without manifests and what a killed writer left. A link is a file."""
-    if path.name == MANIFEST_NAME or files.is_leftover(path) or not os.path.lexists(path):
+    if not os.path.lexists(path):
         return []
     if path.is_symlink() or not path.is_dir():
         return [path]
     found = []
     for child in sorted(path.iterdir()):
-        found += _files_under(child)
+        if child.name != MANIFEST_NAME and not files.is_leftover(child):
+            found += files_under(child)
     return found
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """The files of one command, such as `Outputs("eval")`. Another command's files count as the user's.
+    """The files of one command, such as `Outputs("eval")`. A file is foreign unless it is as that command wrote it.
 
-    `wrote`, `foreign_files` and `check_replaceable` write nothing. The other methods refuse to touch a foreign file.
+    Every method that writes or removes raises a UserError before it would touch a foreign file.
     """
 
     command: str
 
+    def knows(self, path: Path) -> bool:
+        """Returns whether this command wrote a file of that name, which may have changed since."""
+        return bool(self._entries_for(path))
+
     def wrote(self, path: Path) -> bool:
         """Returns whether this command wrote that file, and it is unchanged."""
-        return _files_under(path) == [path] and not self.foreign_files(path)
+        entries = self._entries_for(path)
+        checksums = {covers: _checksum(path, covers) for covers in {entry.covers for entry in entries}}
+        return any(entry.sha256 == checksums[entry.covers] for entry in entries)
 
-    def foreign_files(self, path: Path, by_name: bool = False) -> list[Path]:
-        """Returns the files at or below `path` that this command did not write, or that have changed since.
-
-        With `by_name`, a changed file does not count.
-        """
-        by_folder: dict[Path, list[Path]] = {}
-        for file in _files_under(path):
-            by_folder.setdefault(file.parent, []).append(file)
+    def foreign_files(self, *paths: Path) -> list[Path]:
+        """Returns the foreign files at or below these paths."""
         foreign = []
-        for folder, found in by_folder.items():
-            foreign += self._foreign_in(folder, found, by_name)
+        for path in paths:
+            foreign += [file for file in files_under(path) if not self.wrote(file)]
         return foreign
 
     def check_replaceable(self, *paths: Path, inputs: Iterable[Path] = ()) -> None:
@@ -114,54 +115,53 @@ class Outputs:
             for path in filter(os.path.exists, paths):
                 if path.samefile(source) or source.resolve().is_relative_to(path.resolve()):
                     raise UserError(f"{source} is an input of this command; choose another --output")
-        foreign = []
-        for path in paths:
-            foreign += self.foreign_files(path)
-        self.refuse(foreign)
+        self.refuse(self.foreign_files(*paths))
 
     def refuse(self, foreign: list[Path]) -> None:
         """Raises a UserError that names the first of these foreign files, if there are any."""
         if not foreign:
             return
-        if self.foreign_files(foreign[0], by_name=True):
-            problem = f"`raft-fast {self.command}` did not write {foreign[0]}"
-        else:
+        if self.knows(foreign[0]):
             problem = f"{foreign[0]} has changed since `raft-fast {self.command}` wrote it"
+        else:
+            problem = f"`raft-fast {self.command}` did not write {foreign[0]}"
         more = f" (and {len(foreign) - 1} more)" if len(foreign) > 1 else ""
         raise UserError(f"{problem}; move that away{more}, or choose another --output")
 
-    def write(self, path: Path, content: bytes) -> None:
-        with self.replacing(path) as partial:
-            partial.write_bytes(content)
-
-    def write_json_lines(self, path: Path, rows: Iterable[Any]) -> None:
-        self.write(path, files.json_lines(rows))
+    def commit(self, contents: Mapping[Path, bytes | None], covers: Covers = "file") -> None:
+        """Writes these files together, and removes those whose content is None. If a write fails, none changes."""
+        with ExitStack() as stack:
+            staged: dict[Path, Path | None] = dict.fromkeys(contents)
+            for path, content in contents.items():
+                if content is not None:
+                    with files.writing(path):
+                        hidden = stack.enter_context(files.temporary(path))
+                        hidden.write_bytes(content)
+                    staged[path] = hidden
+            self._put_in_place(staged, covers)
 
     @contextmanager
-    def replacing(self, path: Path, grows: bool = False) -> Iterator[Path]:
-        """Yields a temporary file beside `path` to write. It then takes the place of `path`, whole or not at all.
+    def filling(self, folder: Path) -> Iterator[Path]:
+        """Yields an empty folder for a library to save into, and then commits its files as those of `folder`.
 
-        A file that `grows` is known by its first line, which must be written here.
+        A new `folder` appears whole or not at all. One that exists, such as a mount point, keeps its other files.
         """
-        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-        with files.writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                yield partial
-                if not files.same_content(path, partial):
-                    self.check_replaceable(path)
-                covers: Covers = "first line" if grows else "file"
-                self._record(path.parent, _Entry(self.command, path.name, covers, _checksum(partial, covers)))
-                files.sync(partial)
-                partial.replace(path)
-            finally:
-                files.remove(partial)
+        is_new = not folder.exists()
+        with files.writing(folder), files.temporary(folder if is_new else folder / "new") as staging:
+            staging.mkdir()
+            yield staging
+            if is_new:
+                self.record_folder(staging)
+                files.sync(*staging.rglob("*"), staging)
+                staging.rename(folder)
+                files.sync(folder.parent)
+            else:
+                self._put_in_place({folder / path.relative_to(staging): path for path in files_under(staging)})
 
     def append(self, path: Path, lines: bytes) -> None:
         """Adds whole lines to a log, and creates it if need be."""
         if not os.path.lexists(path):
-            with self.replacing(path, grows=True) as partial:
-                partial.write_bytes(lines)
+            self.commit({path: lines}, covers="first line")
             return
         self.check_replaceable(path)
         with files.writing(path), path.open("ab") as file:
@@ -170,66 +170,78 @@ class Outputs:
     def reserve(self, folder: Path, pattern: str) -> None:
         """Records files that a library is about to write in `folder`. They are known by that glob pattern alone."""
         with files.writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
             self._record(folder, _Entry(self.command, pattern, "name", ""))
 
     def remove(self, *paths: Path) -> None:
         """Removes these files, or folders, where they exist."""
-        self.check_replaceable(*paths)
-        for path in filter(os.path.lexists, paths):
-            with files.writing(path):
-                self._record(path.parent)  # the migration may know the other files by this one
-                files.remove_whole(path)
-
-    @contextmanager
-    def replacing_folder(self, folder: Path) -> Iterator[Path]:
-        """Yields an empty folder to fill. It then takes the place of `folder`, whole or not at all."""
-        with files.appearing_whole(folder) as partial:
-            yield partial
-            self.check_replaceable(folder)
-            self.record_folder(partial)
+        self.commit(dict.fromkeys(paths))
 
     def record_folder(self, folder: Path) -> None:
         """Records all that is now in a folder that this command has just made and filled."""
-        by_folder: dict[Path, list[_Entry]] = {}
-        for child in sorted(folder.iterdir()):
-            for path in _files_under(child):
-                entry = _Entry(self.command, path.name, "file", _checksum(path, "file"))
-                by_folder.setdefault(path.parent, []).append(entry)
+        by_folder = defaultdict(list)
+        for path in files_under(folder):
+            by_folder[path.parent].append(self._entry(path.name, path, "file"))
         for parent, entries in by_folder.items():
             _add_to_manifest(parent, entries)
 
-    def _entries(self, folder: Path) -> list[_Entry]:
+    def _put_in_place(self, staged: Mapping[Path, Path | None], covers: Covers = "file") -> None:
+        """Takes {path: the temporary file that replaces it, or None to remove it}.
+
+        The old files are removed last to first, and the new ones appear first to last. So not even a kill leaves an
+        old file beside a new one, or the last file without the others.
+        """
+        changed = {path: new for path, new in staged.items() if not _is_same(path, new)}
+        self.check_replaceable(*changed)
+        for path, new in staged.items():
+            with files.writing(path):
+                if new:
+                    files.sync(new)
+                    self._record(path.parent, self._entry(path.name, new, covers))
+                elif path in changed:
+                    self._record(path.parent)  # the migration may know the other files by this one
+
+        first = next(iter(changed), None)
+        for path, new in reversed(changed.items()):
+            is_replaced_in_one_step = path == first and new is not None
+            if path.exists() and not is_replaced_in_one_step:
+                with files.writing(path):
+                    files.remove_whole(path)
+        for path, new in changed.items():
+            if new:
+                with files.writing(path):
+                    new.replace(path)
+                    files.sync(path.parent)
+
+    def _entry(self, name: str, content: Path, covers: Covers) -> _Entry:
+        return _Entry(self.command, name, covers, _checksum(content, covers))
+
+    def _recorded(self, folder: Path) -> list[_Entry]:
         return [entry for entry in _read_manifest(folder) if entry.command == self.command]
 
-    def _foreign_in(self, folder: Path, found: list[Path], by_name: bool) -> list[Path]:
-        entries = self._entries(folder)
-        earlier = {} if entries else written_before_manifests(folder, self.command)
-        foreign = []
-        for path in found:
-            is_ours = path.name in earlier or _is_recorded(path, entries, by_name)
-            if path.is_symlink() or not is_ours:
-                foreign.append(path)
-        return foreign
+    def _migrated(self, folder: Path) -> list[_Entry]:
+        """Returns entries for what this command left in a folder before there were manifests."""
+        names = written_before_manifests(folder, self.command)
+        return [self._entry(name, folder / name, "first line" if name in RUN_LOGS else "file") for name in names]
+
+    def _entries_for(self, path: Path) -> list[_Entry]:
+        if path.is_symlink() or not path.is_file():
+            return []
+        entries = self._recorded(path.parent)
+        if not entries and path.name in written_before_manifests(path.parent, self.command):
+            return [self._entry(path.name, path, "name")]
+        return [entry for entry in entries if entry.names(path)]
 
     def _record(self, folder: Path, *entries: _Entry) -> None:
         """Adds the entries. The first write to a folder from before manifests also records what was there."""
-        known = self._entries(folder)
-        new = []
-        if not known:
-            for name, grows in written_before_manifests(folder, self.command).items():
-                covers: Covers = "first line" if grows else "file"
-                new.append(_Entry(self.command, name, covers, _checksum(folder / name, covers)))
+        folder.mkdir(parents=True, exist_ok=True)
+        known = self._recorded(folder)
+        new = [] if known else self._migrated(folder)
         new += [entry for entry in entries if entry not in known]
         if new:
             _add_to_manifest(folder, new)
 
 
-def _is_recorded(path: Path, entries: list[_Entry], by_name: bool) -> bool:
-    candidates = [entry for entry in entries if entry.names(path)]
-    if by_name or not candidates:
-        return bool(candidates)
-    if not path.is_file():
-        return False
-    checksums = {covers: _checksum(path, covers) for covers in {entry.covers for entry in candidates}}
-    return any(entry.sha256 == checksums[entry.covers] for entry in candidates)
+def _is_same(path: Path, new: Path | None) -> bool:
+    if new is None:
+        return not os.path.lexists(path)
+    return path.is_file() and files.cached_checksum(path) == files.cached_checksum(new)

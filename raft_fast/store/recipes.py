@@ -1,18 +1,15 @@
-"""Recipes, which are settings as YAML files, and what a trained folder's recipe says about how to use it."""
+"""Reads and writes recipes, which are settings as YAML files."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
-from safetensors import SafetensorError, safe_open
 
-from raft_fast.config import RECIPE_NAME, ModelConfig, ObjectiveConfig, Settings, TrainConfig
+from raft_fast.config import Affects, ModelConfig, Settings, TrainConfig
 from raft_fast.errors import UserError, closest
-from raft_fast.objectives import OBJECTIVES
-from raft_fast.store.files import is_hub_name, write_whole
+from raft_fast.store.files import is_hub_name
 
 Config = TypeVar("Config", bound=Settings)
 
@@ -104,77 +101,34 @@ def portable_settings(config: ModelConfig) -> dict[str, Any]:
     return settings
 
 
+def _as_yaml(settings: dict[str, Any]) -> bytes:
+    if settings["epochs"] is not None:
+        del settings["steps"]
+    return yaml.safe_dump({"format_version": FORMAT_VERSION} | settings, sort_keys=False, allow_unicode=True).encode()
+
+
 def as_yaml(config: TrainConfig) -> bytes:
     """Returns the recipe that `read_recipe` reads back as these settings."""
-    settings = {"format_version": FORMAT_VERSION} | portable_settings(config)
-    if config.epochs is not None:
-        del settings["steps"]
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode()
+    return _as_yaml(portable_settings(config))
 
 
-def write_recipe(config: TrainConfig, path: Path) -> None:
-    write_whole(path, as_yaml(config))
+def is_local(model: str) -> bool:
+    return Path(model).is_absolute() or model.startswith(".") or Path(model).is_dir()
 
 
-def check_adapter(folder: Path) -> None:
-    """Raises a UserError unless the folder holds an adapter whose weights are all there."""
-    _check_adapter_files(folder)
-    weights = folder / "adapter_model.safetensors"
-    try:
-        safe_open(weights, "numpy")
-    except SafetensorError as error:
-        remedy = "copy it again, or give another --adapter, such as one of the run's checkpoints"
-        raise UserError(f"{weights} is damaged or cut short ({error}); {remedy}") from None
+def public_name(model: str) -> str:
+    """Returns a Hub name as it is, and a local folder as /path/to/NAME. NAME alone could be a model on the Hub."""
+    if is_local(model):
+        return f"/path/to/{Path(model).resolve().name}"
+    return model
 
 
-def _check_adapter_files(folder: Path) -> None:
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
-        if not (folder / name).is_file():
-            hint = f"; did you mean {folder / 'adapter'}?" if (folder / "adapter" / name).is_file() else ""
-            raise UserError(f"{folder}: not an adapter; it has no {name}{hint}")
-
-
-def training_recipe(folder: Path) -> TrainConfig | None:
-    """Returns the recipe that trained the folder's weights, or None if another tool did."""
-    if not (folder / RECIPE_NAME).is_file():
-        return None
-    return read_recipe(folder / RECIPE_NAME)
-
-
-def trained_folder(config: ModelConfig) -> Path | None:
-    """Returns the adapter's folder, or else the model's if raft_fast tuned or exported it."""
-    if config.adapter:
-        return config.adapter
-    if Path(config.model, RECIPE_NAME).is_file() or Path(config.model, "task.json").is_file():
-        return Path(config.model)
-    return None
-
-
-def prompt_as_trained(folder: Path) -> dict[str, Any]:
-    """Returns the settings that prompt an adapter, a tuned model or an export as it was trained."""
-    recipe = training_recipe(folder)
-    if recipe is None:
-        return {}
-    settings = recipe.model_dump(include={"instruction", "instruction_position", "max_image_tokens"})
-    settings["reasoning"] = answers_with_reasoning(recipe)
-    return settings
-
-
-def settings_as_trained(folder: Path) -> dict[str, Any]:
-    """Returns the settings that load and prompt an adapter as it was trained."""
-    recipe = training_recipe(folder)
-    if recipe is None or not recipe.full_fine_tuning:
-        _check_adapter_files(folder)
-    if recipe:
-        return recipe.model_dump(include={"model", "quantize"}) | prompt_as_trained(folder)
-    try:
-        model = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
-    except (ValueError, AttributeError) as error:
-        raise UserError(f"{folder / 'adapter_config.json'}: not a valid JSON object: {error}") from None
-    return {"model": model} if model else {}
-
-
-def answers_with_reasoning(recipe: ObjectiveConfig) -> bool:
-    """Only CoT fine-tuning is meant to reason when it is used."""
-    objective = OBJECTIVES[recipe.objective]
-    return objective.imitates == "positive" and objective.prefers is None
+def as_public_yaml(config: TrainConfig) -> bytes:
+    """Returns the recipe to publish with the weights: how they were trained, without any path of this machine."""
+    settings = portable_settings(config)
+    public = {name: settings[name] for name in TrainConfig.affecting(Affects.MODEL | Affects.TRAINING)}
+    del public["adapter"], public["chat_template"]
+    public["model"] = public_name(config.model)
+    if config.label:
+        public["label"] = config.label
+    return _as_yaml(public)

@@ -1,60 +1,55 @@
-"""The files that a run leaves, and the record by which an unfinished run is known again."""
+"""A run's folder: its files, and whether a command starts anew there, resumes, or is refused. Imports no torch."""
 
 import json
 import logging
+import os
+import re
+import shlex
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from raft_fast.batch.example import Example
-from raft_fast.config import DataConfig, FolderConfig, TrainConfig, TrainingExecution
+from raft_fast.config import RECIPE_NAME, Affects, TrainConfig
 from raft_fast.errors import UserError
-from raft_fast.objectives import OBJECTIVES
-from raft_fast.store import files, fingerprints, recipes
+from raft_fast.store import files, fingerprints, recipes, trained
 from raft_fast.store.fingerprints import Fingerprint
-from raft_fast.store.outputs import MANIFEST_NAME, Outputs
+from raft_fast.store.migration import upgraded
+from raft_fast.store.outputs import Outputs, files_under
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of a checkpoint, and of unfinished.json
 OUTPUTS = Outputs("train")
-_EVALUATIONS = Outputs("eval")
 
-# These may change when a run resumes. How the rows are read is among them, since the rows themselves are compared.
-_MAY_CHANGE = {
-    *FolderConfig.model_fields,
-    *TrainingExecution.model_fields,
-    *DataConfig.model_fields,
-    "generation_batch_size",
-}
+_EVALUATIONS = Outputs("eval")
+_CHECKSUMS = "checkpoint.json"
 _METRICS = "metrics.jsonl"
 _VALIDATION_METRICS = "validation_metrics.jsonl"
 _LOGS = _METRICS, _VALIDATION_METRICS
 _RESULTS = "checkpoints", "predictions", "tensorboard", "profile", *_LOGS, "best", "adapter", "model"
 
 
-def check_version(path: Path, version: object) -> None:
+def run_identity(config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> Fingerprint:
+    """Returns the fingerprint that a resumed run must match."""
+    identity = fingerprints.fingerprint(config, config.affecting(~(Affects.NOTHING | Affects.ROWS)))
+    identity["data"] = fingerprints.of_rows(training)
+    identity["eval_data"] = fingerprints.of_rows(held_out) if config.eval_data else None
+    return identity
+
+
+def _check_version(path: Path, version: object) -> None:
     if version != FORMAT_VERSION:
         raise UserError(f"{path} has format {version!r}, and this release reads {FORMAT_VERSION}")
 
 
-def run_identity(config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> Fingerprint:
-    """Returns the fingerprint of all that decides the run's results."""
-    rows = {"data": training}
-    if config.eval_data:
-        rows["eval_data"] = held_out
-    return fingerprints.fingerprint(config, rows, leave_out=_MAY_CHANGE)
-
-
-def _copy_own_files(source: Path, target: Path) -> None:
-    """Copies a folder of saved weights, without what the user or an evaluation has put there."""
-    for path in source.rglob("*"):
-        if OUTPUTS.wrote(path):
-            copy = target / path.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)
+def _copy_files(paths: Sequence[Path], source: Path, target: Path) -> None:
+    for path in paths:
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
 
 
 class RunFolder:
@@ -74,9 +69,10 @@ class RunFolder:
     def is_unfinished(self) -> bool:
         return self.unfinished.exists() and not (self.adapter.exists() or self.model.exists())
 
-    def locked(self) -> AbstractContextManager[None]:
-        in_use = f"{self.path} is in use by another run; stop it, or choose another --output"
-        return files.exclusive_lock(self.path / ".lock", in_use)
+    def _results(self) -> list[Path]:
+        return [self.path / name for name in _RESULTS if (self.path / name).exists()]
+
+    # Before a run. These change nothing.
 
     def check_free(self, config: TrainConfig) -> None:
         """Raises a UserError unless the run can start or resume here with no loss of anything of the user's."""
@@ -85,9 +81,6 @@ class RunFolder:
         OUTPUTS.refuse(self._foreign_files(config))
         if self._results() and not self.is_unfinished and not config.overwrite:
             raise UserError(f"{self.path} already holds a run; choose another --output, or pass --overwrite")
-
-    def _results(self) -> list[Path]:
-        return [self.path / name for name in _RESULTS if (self.path / name).exists()]
 
     def _check_holds_no_input(self, config: TrainConfig) -> None:
         sources = [("adapter", config.adapter), ("model", config.model), ("chat template", config.chat_template)]
@@ -99,26 +92,23 @@ class RunFolder:
                     raise UserError(f"{self.path} holds the {name} that this run starts from; choose another --output")
 
     def _foreign_files(self, config: TrainConfig) -> list[Path]:
-        foreign = OUTPUTS.foreign_files(self.unfinished)
+        foreign = OUTPUTS.foreign_files(self.unfinished, *(self.path / name for name in _RESULTS))
         if not self._is_edited_recipe_of(config):
             foreign += OUTPUTS.foreign_files(self.recipe)
-        for name in _RESULTS:
-            for path in OUTPUTS.foreign_files(self.path / name):
-                if not self._is_damage(path):
-                    foreign.append(path)
+        foreign = [path for path in foreign if not self._is_damage(path)]
         if not foreign:
             return []
         return sorted(set(foreign) - set(self._evaluations()))
 
     def _is_damage(self, changed: Path) -> bool:
         """A changed file in a checkpoint counts as damage while the run is unfinished, or once it is set aside."""
-        if self.checkpoints not in changed.parents or OUTPUTS.foreign_files(changed, by_name=True):
+        if self.checkpoints not in changed.parents or not OUTPUTS.knows(changed):
             return False
         return self.is_unfinished or changed.relative_to(self.checkpoints).parts[0].startswith("damaged-")
 
     def _is_edited_recipe_of(self, config: TrainConfig) -> bool:
         """The user may edit our config.yaml and run that. It then already holds the run's settings, and stays."""
-        if not OUTPUTS.foreign_files(self.recipe) or OUTPUTS.foreign_files(self.recipe, by_name=True):
+        if OUTPUTS.wrote(self.recipe) or not OUTPUTS.knows(self.recipe):
             return False
         try:
             edited = recipes.read_recipe(self.recipe)
@@ -130,119 +120,204 @@ class RunFolder:
 
     def _evaluations(self) -> list[Path]:
         """Returns the files that `eval` wrote within this folder about this run's weights."""
-        if not self._results():
-            return []
         found: list[Path] = []
-        for metrics in filter(_EVALUATIONS.wrote, self.path.rglob("metrics.json")):
-            settings = json.loads(metrics.read_bytes())["settings"]
-            if Path(settings["adapter"] or settings["model"]).is_relative_to(self.path.resolve()):
-                found += filter(_EVALUATIONS.wrote, metrics.parent.iterdir())
+        for path in filter(_EVALUATIONS.wrote, self.path.rglob(trained.METRICS_NAME)):
+            if self._is_measured_by(path):
+                found += filter(_EVALUATIONS.wrote, path.parent.iterdir())
         return found
 
-    def check_unfinished(self, config: TrainConfig, identity: Fingerprint, rows: Sequence[Example]) -> None:
-        """Raises a UserError unless the unfinished run has that identity."""
+    def _is_measured_by(self, evaluation: Path) -> bool:
+        metrics = json.loads(evaluation.read_bytes())
+        if not metrics["training"]:  # of the base model, or of a server
+            return False
+        if self.best in evaluation.parents:  # of weights that were the best at the time
+            return True
+        if "fingerprint" not in metrics:  # an earlier release's, which has only its copy of the run's recipe
+            return self.recipe.is_file() and TrainConfig(**metrics["training"]) == recipes.read_recipe(self.recipe)
+        saved = [self.adapter, self.model, self.best, *map(self.checkpoint, self._checkpoint_steps())]
+        return any(trained.measures(metrics, folder) for folder in saved if folder.is_dir())
+
+    def stored_settings(self) -> Fingerprint:
+        """Returns the identity of the unfinished run, as it was stored."""
         try:
             record = json.loads(self.unfinished.read_bytes())
-            check_version(self.unfinished, record["format_version"])
-            stored = dict(record["settings"])
+            _check_version(self.unfinished, record["format_version"])
+            return dict(record["settings"])
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{self.unfinished} cannot be read") from None
+
+    def _check_is_same_run(self, config: TrainConfig, identity: Fingerprint) -> None:
+        stored = upgraded(self.stored_settings(), config.model, config.adapter)
         if stored.get("data") == identity["data"]:
             stored["unpaired"] = identity["unpaired"]  # it only chooses the rows
-        # Earlier releases, which stored no checksum of the model, judged some traces in a file differently.
-        row_checksums = {name: identity[name] for name in ("data", "eval_data")}
-        rows_differ = any(stored.get(name) != value for name, value in row_checksums.items())
-        if rows_differ and "model_checksum" not in stored and self._began_on_these_files(config, rows):
-            logger.warning("warning: the run's files have not changed, but this release reads some rows differently")
-            stored |= row_checksums
         changes = fingerprints.changes(stored, identity)
-        if changes:
-            heading = f"{self.path} holds an unfinished run with other settings or data:"
-            raise UserError("\n  ".join([heading, *changes]))
-
-    def _began_on_these_files(self, config: TrainConfig, rows: Sequence[Example]) -> bool:
-        """Returns whether the run reads the same files in the same way, and none has changed since it began."""
-        if OBJECTIVES[config.objective].needs_reference:
-            return False  # its stored scores belong to the rows as they were read then
-        then = recipes.portable_settings(recipes.read_recipe(self.recipe))
-        now = recipes.portable_settings(config)
-        if any(then[name] != now[name] for name in ("data", "eval_data", *DataConfig.model_fields)):
-            return False
-        paths = list(config.data or ())
-        if config.eval_data:
-            paths.append(config.eval_data)
-        for row in rows:
-            paths += [image.path for image in row.images]
-        began = self.unfinished.stat().st_mtime
-        return all(path.is_file() and path.stat().st_ctime < began for path in paths)
+        if not changes:
+            return
+        message = "\n  ".join([f"{self.path} holds an unfinished run with other settings or data:", *changes])
+        newest = self.checkpoint(self._checkpoint_steps()[0])
+        if (newest / "adapter_config.json").is_file():
+            command = ["raft-fast", "train", str(self.recipe), "--adapter", str(newest), "--output"]
+            command.append(f"{self.path.resolve()}-continued")
+            message += f"\nTo train on from its weights in a new run: {shlex.join(command)}"
+        raise UserError(message)
 
     def resumes(self, config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> bool:
         """Returns whether the folder holds this run, unfinished and with a checkpoint."""
-        if not self.is_unfinished or not any(self.checkpoints.glob("step-*")):
+        if not self.is_unfinished or not self._checkpoint_steps():
             return False
         identity = run_identity(config.in_steps(len(training)), training, held_out)
         if config.precision == "auto":  # which keeps the run's own
             del identity["precision"]
         try:
-            self.check_unfinished(config, identity, [*training, *held_out])
+            self._check_is_same_run(config, identity)
         except UserError:
             return False
         return True
 
-    def write_unfinished(self, identity: Fingerprint) -> None:
-        record = {"format_version": FORMAT_VERSION, "settings": identity}
-        OUTPUTS.write(self.unfinished, json.dumps(record, indent=2).encode())
-        files.sync(self.path)
+    def step_to_resume(self, config: TrainConfig, identity: Fingerprint) -> int:
+        """Returns the step of this run's newest intact checkpoint, or 0 for a new start."""
+        if not self.is_unfinished:
+            return 0
+        if not self._checkpoint_steps():
+            logger.info("the unfinished run in %s left no checkpoint; starting from the first step", self.path)
+            return 0
+        try:
+            self._check_is_same_run(config, identity)
+            step = self._newest_intact_step()
+        except UserError as error:
+            if not config.overwrite:
+                raise UserError(f"{error}\nTo start anew, choose another --output, or pass --overwrite.") from None
+            logger.info("%s\n--overwrite replaces it", error)
+            return 0
+        logger.info("resuming from %s, after step %d of %d", self.checkpoint(step), step, identity["steps"])
+        return step
 
-    def _write_recipe(self, config: TrainConfig) -> None:
+    # The start and the end of a run.
+
+    def begin(self, config: TrainConfig, identity: Fingerprint, step: int = 0) -> None:
+        """Leaves the folder as it was at that step's checkpoint or, at step 0, empty of any earlier run."""
+        with files.writing(self.path):
+            OUTPUTS.refuse(self._foreign_files(config))  # again, since loading the model may have taken minutes
+            files.remove_leftovers(self.path, self.checkpoints, self.predictions)
+            if step:
+                self._rewind(step)
+            else:
+                _EVALUATIONS.remove(*self._evaluations())  # a report would take them for the new run's
+                for result in self._results():
+                    files.remove_whole(result)
+        contents = {self.unfinished: files.json_file({"format_version": FORMAT_VERSION, "settings": identity})}
         if not self._is_edited_recipe_of(config):
-            OUTPUTS.write(self.recipe, recipes.as_yaml(config))
+            contents[self.recipe] = recipes.as_yaml(config)
+        OUTPUTS.commit(contents)
 
-    def start(self, config: TrainConfig) -> None:
-        """Replaces an earlier run. Its evaluations go too, since a report would take them for the new run's."""
-        OUTPUTS.refuse(self._foreign_files(config))  # again, since loading the model may have taken minutes
-        _EVALUATIONS.remove(*self._evaluations())
-        files.remove(*files.leftovers(self.path))
-        for result in self._results():
-            files.remove_whole(result)
-        self._write_recipe(config)
-
-    def copy_history(self, checkpoint: Path) -> None:
-        """Copies the metrics and best/ into a checkpoint, for `rewind`."""
-        for name in _LOGS:
-            if (self.path / name).exists():
-                shutil.copyfile(self.path / name, checkpoint / name)
-        _copy_own_files(self.best, checkpoint / "best")
-
-    def rewind(self, config: TrainConfig, step: int, checkpoint: Path) -> None:
+    def _rewind(self, step: int) -> None:
         """Undoes all that was written after that step's checkpoint. If this is killed, it can be done again."""
-        files.remove(*files.leftovers(self.path), *files.leftovers(self.predictions))
+        for later in self._checkpoint_steps():
+            if later > step:  # it is damaged, but the user may still want parts of it
+                damaged = self.checkpoints / f"damaged-step-{later}"
+                files.remove(damaged)
+                self.checkpoint(later).rename(damaged)
+
+        # A checkpoint is saved after its step's metrics, and before its step's validation.
+        self._truncate_log(_METRICS, last_step=step)
+        self._truncate_log(_VALIDATION_METRICS, last_step=step - 1)
         for path in list(self.predictions.glob("step-*.jsonl")):
             if int(path.stem.removeprefix("step-")) >= step:
                 OUTPUTS.remove(path)
-        for name in _LOGS:
-            OUTPUTS.remove(self.path / name)
-            if (checkpoint / name).exists():
-                OUTPUTS.append(self.path / name, (checkpoint / name).read_bytes())
-        _EVALUATIONS.remove(*(path for path in self._evaluations() if path.is_relative_to(self.best)))
-        OUTPUTS.remove(self.best)
-        if (checkpoint / "best").exists():
-            with OUTPUTS.replacing_folder(self.best) as partial:
-                without_manifest = shutil.ignore_patterns(MANIFEST_NAME)
-                shutil.copytree(checkpoint / "best", partial, ignore=without_manifest, dirs_exist_ok=True)
-        self._write_recipe(config)
 
-    def sync(self) -> None:
+        _EVALUATIONS.remove(*(path for path in self._evaluations() if self.best in path.parents))
+        OUTPUTS.remove(self.best)
+        best_then = self.checkpoint(step) / "best"
+        if best_then.exists():
+            with OUTPUTS.filling(self.best) as staging:
+                _copy_files(files_under(best_then), best_then, staging)
+
+    def _truncate_log(self, name: str, last_step: int) -> None:
+        path = self.path / name
+        size = 0
+        with suppress(FileNotFoundError, ValueError):  # a kill may have cut the last line short
+            for line in path.read_bytes().splitlines(keepends=True):
+                if json.loads(line)["step"] <= last_step:
+                    size += len(line)
+        if size:
+            os.truncate(path, size)
+        else:
+            OUTPUTS.remove(path)
+
+    def point_to_model(self, model: str) -> None:
+        """Names the base model's new place in the saved recipes. The caller has checked that it is the same model."""
+        for folder in (self.adapter, self.best):
+            path = folder / RECIPE_NAME
+            if OUTPUTS.wrote(path):
+                recipe = recipes.read_recipe(path)
+                moved = recipes.as_yaml(recipe.model_copy(update={"model": model}))
+                if moved != recipes.as_yaml(recipe):
+                    OUTPUTS.commit({path: moved})
+
+    # Checkpoints.
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
+
+    def _checkpoint_steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, the newest first."""
+        steps = []
+        for folder in self.checkpoints.glob("step-*"):
+            if re.fullmatch(r"step-[1-9]\d*", folder.name):
+                steps.append(int(folder.name.removeprefix("step-")))
+        return sorted(steps, reverse=True)
+
+    @contextmanager
+    def adding_checkpoint(self, step: int, keep: int) -> Iterator[Path]:
+        """Yields a folder to fill, and adds best/ and the checksums. Older ones go only once it is on the disk."""
+        self.sync_logs()
+        with OUTPUTS.filling(self.checkpoint(step)) as staging:
+            yield staging
+            _copy_files(list(filter(OUTPUTS.wrote, files_under(self.best))), self.best, staging / "best")
+            checksums = {str(path.relative_to(staging)): files.cached_checksum(path) for path in files_under(staging)}
+            record = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums}
+            (staging / _CHECKSUMS).write_bytes(files.json_file(record))
+        for old in map(self.checkpoint, self._checkpoint_steps()[keep:]):
+            if not OUTPUTS.foreign_files(old):
+                OUTPUTS.remove(old)
+
+    def _damage(self, step: int) -> str | None:
+        """Returns what is wrong with that checkpoint, or None."""
+        folder = self.checkpoint(step)
+        try:
+            record = json.loads((folder / _CHECKSUMS).read_bytes())
+            _check_version(folder, record["format_version"])
+            if record["step"] != step:
+                return f"it holds step {record['step']}"
+            changed = [name for name, digest in record["sha256"].items() if files.checksum(folder / name) != digest]
+        except OSError as error:
+            return f"{Path(error.filename or folder).name}: {error.strerror}"
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return f"{_CHECKSUMS} cannot be read"
+        if changed:
+            return f"wrong checksum of {', '.join(changed)}"
+        return None
+
+    def _newest_intact_step(self) -> int:
+        for step in self._checkpoint_steps():
+            damage = self._damage(step)
+            if damage is None:
+                return step
+            logger.warning("warning: the checkpoint %s is damaged: %s", self.checkpoint(step), damage)
+        raise UserError(f"every checkpoint in {self.checkpoints} is damaged")
+
+    # Metrics.
+
+    def sync_logs(self) -> None:
         """Waits until the metrics are on the disk."""
-        files.sync(*(self.path / name for name in _LOGS if (self.path / name).exists()))
+        with files.writing(self.path):
+            files.sync(*(self.path / name for name in _LOGS if (self.path / name).exists()))
 
     def append_metrics(self, metrics: Mapping[str, Any]) -> None:
         OUTPUTS.append(self.path / _METRICS, files.json_lines([metrics]))
 
     def add_validation(self, metrics: Mapping[str, Any], predictions: Sequence[Mapping[str, Any]]) -> None:
-        OUTPUTS.write_json_lines(self.predictions / f"step-{metrics['step']}.jsonl", predictions)
-        with files.writing(self.predictions):
-            files.sync(self.predictions)
+        OUTPUTS.commit({self.predictions / f"step-{metrics['step']}.jsonl": files.json_lines(predictions)})
         OUTPUTS.append(self.path / _VALIDATION_METRICS, files.json_lines([metrics]))
 
     def history(self) -> list[dict[str, Any]]:

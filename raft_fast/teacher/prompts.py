@@ -11,7 +11,7 @@ from typing import Annotated, Literal, Protocol
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from raft_fast.batch.example import Example
-from raft_fast.config import Precision, Quantize, Settings
+from raft_fast.config import Affects, Precision, Quantize, Settings
 from raft_fast.data.formats import read_text
 from raft_fast.errors import UserError
 
@@ -48,6 +48,8 @@ class TeacherSettings(Settings):
 
 class ConnectionSettings(Settings):
     """A model on an OpenAI-compatible server."""
+
+    affects = Affects.NOTHING  # a fingerprint adds the address and `extra_body` itself, without any key in them
 
     base_url: str | None = None
     """An OpenAI-compatible server, such as http://localhost:8000/v1 or https://api.openai.com/v1."""
@@ -102,6 +104,7 @@ class Reply:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     failure: str = ""
+    is_refusal: bool = False  # of this prompt in particular, as for its length or content
 
 
 Receive = Callable[[Request, Reply], None]

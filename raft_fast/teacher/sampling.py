@@ -3,15 +3,45 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
 from tqdm import tqdm
 
 from raft_fast.batch.example import Example
 from raft_fast.errors import UserError
 from raft_fast.judge import Matcher
-from raft_fast.teacher.journal import Journal
+from raft_fast.store.journal import Journal
 from raft_fast.teacher.pools import Pool
-from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, Reply, Request, Teacher
+from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, Completion, Reply, Request, Teacher
+
+logger = logging.getLogger(__name__)
+
+
+class StoredCompletions:
+    """A teacher's completions in a journal, by their `prompt_key`."""
+
+    def __init__(self, journal: Journal, max_tokens: int) -> None:
+        self.journal = journal
+        self._max_tokens = max_tokens
+
+    def usable(self, key: str) -> list[Completion]:
+        """Returns the prompt's completions, without those that were cut off at a lower limit than today's."""
+        found = []
+        for record in self.journal.records.get(key, ()):
+            for fields in record["completions"]:
+                if fields["ending"] != "cut_off" or record["max_tokens"] >= self._max_tokens:
+                    found.append(Completion(**fields))
+        return found
+
+    def count(self, key: str) -> int:
+        """Returns the number of the prompt's completions, usable or not."""
+        return sum(len(record["completions"]) for record in self.journal.records.get(key, ()))
+
+    def add(self, request: Request, reply: Reply) -> None:
+        record = {"key": request.key, "id": request.prompt.id} | asdict(reply) | {"max_tokens": self._max_tokens}
+        del record["failure"], record["is_refusal"]
+        self.journal.add([record])
+
 
 logger = logging.getLogger(__name__)
 
@@ -72,26 +102,28 @@ class Sampler:
         prompts: Sequence[Example],
         keys: Sequence[str],
         matcher: Matcher,
-        journal: Journal,
+        stored: StoredCompletions,
         is_filling: bool = False,
     ) -> None:
         self._pools = pools
         self._prompts = dict(zip(keys, prompts, strict=True))
         self._matcher = matcher
-        self._journal = journal
+        self._stored = stored
         self._is_filling = is_filling
         self._pools_by_key: dict[str, list[Pool]] = defaultdict(list)  # rows with one prompt share their completions
         for key, pool in zip(keys, pools, strict=True):
             self._pools_by_key[key].append(pool)
         self._failed_rounds: Counter[str] = Counter()
-        self._failures: dict[str, str] = {}
+        self._failures: dict[str, Reply] = {}
         self._warnings = _EarlyWarnings()
 
-    def run(self, make_teacher: Callable[[], Teacher], k: int, stop_early: bool) -> tuple[int, list[str]]:
+    def run(
+        self, make_teacher: Callable[[], Teacher], k: int, stop_early: bool, skip_refused: bool
+    ) -> tuple[int, list[str]]:
         """Asks in rounds for `k` completions a row, or with `stop_early` until it has enough.
 
-        `make_teacher` is called only if something is missing.
-        Returns how many prompts are still short of completions, and what went wrong.
+        `make_teacher` is called only if something is missing. Returns how many prompts are still short of
+        completions, and what went wrong. With `skip_refused`, a prompt that the server refuses only gets a warning.
         """
         missing = self._missing(k, stop_early)
         self._warnings.warn(is_over=False)
@@ -111,10 +143,20 @@ class Sampler:
         self._warnings.warn(is_over=True)
         if stopped_by is not None:
             return len(missing), [stopped_by]
-        return len(missing), [self._failures[request.key] for request in missing]
+        failures = []
+        for request in missing:
+            reply = self._failures[request.key]
+            failure = f"{request.prompt.source}: {reply.failure}"
+            if not reply.is_refusal:
+                failures.append(failure)
+            elif skip_refused:
+                logger.warning("warning: skipped %s", failure)
+            else:
+                failures.append(f"{failure} (--skip-bad-rows goes on without its traces)")
+        return len(failures), failures
 
     def _progress_bar(self, k: int, is_shown: bool) -> tqdm:
-        n_stored = sum(min(len(self._journal.completions[key]), k) for key in self._prompts)
+        n_stored = sum(min(len(self._stored.usable(key)), k) for key in self._prompts)
         return tqdm(
             desc="filling" if self._is_filling else "sampling",
             unit="completion",
@@ -140,16 +182,16 @@ class Sampler:
 
     def _receive(self, request: Request, reply: Reply, k: int) -> None:
         if not reply.completions:
-            self._failures[request.key] = f"{request.prompt.source}: {reply.failure}"
+            self._failures[request.key] = reply
             return
-        self._journal.add(request, reply)
+        self._stored.add(request, reply)
         self._failed_rounds[request.key] = 0
         self._judge_new(request.key, k)
         self._warnings.warn(is_over=False)
 
     def _judge_new(self, key: str, k: int) -> None:
         for pool in self._pools_by_key[key]:
-            for completion in self._journal.completions[key][len(pool.completions) : k]:
+            for completion in self._stored.usable(key)[len(pool.completions) : k]:
                 verdict, answer = pool.add(completion, self._matcher)
                 if not self._is_filling:  # hinted completions are all on one side
                     self._warnings.add(pool.row, completion.text, verdict, answer)
@@ -165,6 +207,5 @@ class Sampler:
                     continue
                 count = min(count, pools[0].at_a_time)
             if count:
-                n_stored = sum(len(reply.completions) for reply in self._journal.replies[key])
-                missing.append(Request(key, self._prompts[key], count, n_stored))
+                missing.append(Request(key, self._prompts[key], count, self._stored.count(key)))
         return missing

@@ -6,6 +6,7 @@ from typing import Any
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
+from raft_fast.data.rows import BadRow
 from raft_fast.errors import raise_problems
 from raft_fast.teacher.bodies import exact_image_url
 from raft_fast.teacher.dialect import Generation
@@ -34,10 +35,10 @@ def ask_served(
     prompts: Sequence[Example],
     on_reply: Callable[[int, Reply], object],
     has_answered_before: bool = False,
-) -> None:
+) -> list[BadRow]:
     """Calls `on_reply` once for each prompt, as its reply arrives, with its index and a reply of one completion.
 
-    The prompts for which the server keeps failing are raised together, after all the others.
+    Returns the prompts that the server refused. Those for which it keeps failing are raised, after all the others.
     `has_answered_before` says that an earlier run got replies, which shows that the model's name is right.
     """
     missing = {}
@@ -50,13 +51,14 @@ def ask_served(
             del missing[request.key]
             on_reply(int(request.key), reply)
         else:
-            failures[request.key] = f"{request.prompt.source}: {reply.failure}"
+            failures[request.key] = reply
 
     generation = Generation(model.name, "--model", model.max_new_tokens, template_kwargs=model.template_kwargs)
     server = ServerTeacher(model.connection, generation, model.image_url, has_answered_before)
     for _ in range(MOST_FAILED_ROUNDS):
         if missing:
             server.answer(list(missing.values()), receive)
-    if missing:
-        problems = [failures[key] for key in missing]
-        raise_problems([f"the server failed for {len(missing)} rows; the same command asks again", *problems])
+    bad = [BadRow(request.prompt.source, failures[key].failure) for key, request in missing.items()]
+    if not all(failures[key].is_refusal for key in missing):
+        raise_problems([f"the server failed for {len(missing)} rows; the same command asks again", *map(str, bad)])
+    return bad

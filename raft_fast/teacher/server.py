@@ -60,7 +60,7 @@ class ServerTeacher:
     def _answer(
         self, portal: BlockingPortal, client: httpx2.AsyncClient, parts: Iterator[Request], receive: Receive
     ) -> None:
-        running: dict[Future[tuple[Reply, bool]], Request] = {}
+        running: dict[Future[Reply], Request] = {}
         try:
             while True:
                 # One request at a time until one works: a bad key or name then costs one call.
@@ -75,14 +75,14 @@ class ServerTeacher:
                 # Errors go last, so that the replies which came with them are kept.
                 for future in sorted(done, key=lambda future: future.exception() is not None):
                     request = running.pop(future)
-                    reply, is_about_the_row = future.result()
-                    self._count(request, reply, is_about_the_row)
+                    reply = future.result()
+                    self._count(request, reply)
                     receive(request, reply)
         finally:
             for future in running:
                 future.cancel()
 
-    def _count(self, request: Request, reply: Reply, is_about_the_row: bool) -> None:
+    def _count(self, request: Request, reply: Reply) -> None:
         """Notes a success or a failure, and raises once the server seems broken."""
         if reply.completions:
             if not self._has_answered and len(reply.completions) == 1 < request.count:
@@ -92,7 +92,7 @@ class ServerTeacher:
             self._failing_rows.clear()
             return
         self._failed.add(request.key)
-        if is_about_the_row and self._is_model_known:
+        if reply.is_refusal and self._is_model_known:
             return
         self._failing_rows.add(request.key)
         limit = _ROWS_FAILING_LATER if self._has_answered else _ROWS_FAILING_AT_FIRST
@@ -104,8 +104,7 @@ class ServerTeacher:
             message += f"\nDoes it serve {self._generation.model!r}? Its own log may say more."
         raise UserError(message)
 
-    async def _ask(self, client: httpx2.AsyncClient, request: Request) -> tuple[Reply, bool]:
-        """Returns the reply, and whether the server refused this row in particular, as for its length or content."""
+    async def _ask(self, client: httpx2.AsyncClient, request: Request) -> Reply:
         messages = await anyio.to_thread.run_sync(messages_of, request.prompt, self._image_url)
         dialect = copy.copy(self._dialect)
         has_dropped_a_field = False
@@ -114,7 +113,7 @@ class ServerTeacher:
             body = {"model": self._generation.model, "messages": messages} | fields | self._extra_fields
             response = await self._connection.post(client, body, self._is_model_known)
             if response.status is None:
-                return Reply(failure=f"{response.text}; tried {self._config.retries + 1} times"), False
+                return Reply(failure=f"{response.text}; tried {self._config.retries + 1} times")
             if response.status == 200:
                 break
             complaint = " ".join(response.text.split())
@@ -122,11 +121,13 @@ class ServerTeacher:
                 has_dropped_a_field = True
                 continue
             self._stop_if_hopeless(response.status, complaint)
-            return Reply(failure=f"HTTP {response.status}: {complaint[:300]}"), response.status in _ABOUT_THE_ROW
+            return Reply(
+                failure=f"HTTP {response.status}: {complaint[:300]}", is_refusal=response.status in _ABOUT_THE_ROW
+            )
         if has_dropped_a_field:  # only now, since an error may name a field merely by quoting the request
             self._dialect = dialect
         # Asking again mends an empty sample, but a greedy model would stay silent.
-        return read_reply(response.text, keep_empty=self._generation.is_greedy), False
+        return read_reply(response.text, keep_empty=self._generation.is_greedy)
 
     def _stop_if_hopeless(self, status: int, complaint: str) -> None:
         address = self._connection.address

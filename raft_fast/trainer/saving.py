@@ -1,7 +1,7 @@
 """Saves beside a `Trainer`'s weights what the engine saves beside its own, so that the commands can use them."""
 
+import json
 import logging
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,11 +15,13 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.config import RECIPE_NAME, TrainConfig
 from raft_fast.errors import UserError
-from raft_fast.evaluation.trained_on import record_training
+from raft_fast.evaluation.trained_on import TRAINED_ON_NAME, record_of
 from raft_fast.model.load import vision_modules
 from raft_fast.serving.card import CARD_NAME, card_text
 from raft_fast.store import recipes
+from raft_fast.store.files import json_file
 from raft_fast.store.outputs import Outputs
+from raft_fast.store.trained import task_to_save
 from raft_fast.trainer.collator import stock_model
 
 logger = logging.getLogger(__name__)
@@ -88,27 +90,42 @@ def has_foreign_card(folder: Path) -> bool:
     return bool(_OUTPUTS.foreign_files(folder / CARD_NAME))
 
 
+def _hide_base_path(folder: Path) -> None:
+    """peft writes the base model's path into an adapter's configuration."""
+    path = folder / "adapter_config.json"
+    settings = json.loads(path.read_bytes()) if path.is_file() else {}
+    if settings.get("base_model_name_or_path"):
+        settings["base_model_name_or_path"] = recipes.public_name(settings["base_model_name_or_path"])
+        path.write_bytes(json_file(settings))
+
+
 def save_description(
-    folder: Path, encoder: SequenceEncoder, recipe: TrainConfig, rows: Sequence[Example] | None, keep_card: bool
+    folder: Path,
+    encoder: SequenceEncoder,
+    recipe: TrainConfig,
+    rows: Sequence[Example] | None,
+    keep_card: bool,
+    is_public: bool,
 ) -> None:
     """Saves the processor, the task, the recipe, the record of the training rows and the model card.
 
     `rows` is None for a stream. `keep_card` says that the folder had a README of the user's before the weights came.
+    A folder that `is_public` goes to the Hub, so it gets no path of this machine and no record of the rows.
     """
-    with tempfile.TemporaryDirectory() as name:
-        # By way of the manifest, since the folder is the user's and may hold files of these names.
-        staging = Path(name)
-        recipes.write_recipe(recipe, staging / RECIPE_NAME)
-        encoder.task.save(staging)
-        if rows:
-            record_training(staging, rows)
-        for path in sorted(staging.iterdir()):
-            _OUTPUTS.write(folder / path.name, path.read_bytes())
+    trained_on = record_of(rows) if rows else None
     encoder.save(folder)
+    if is_public:
+        _hide_base_path(folder)
+        _OUTPUTS.remove(folder / TRAINED_ON_NAME)
+    with _OUTPUTS.filling(folder) as staging:  # the folder is the user's, and may hold files of these names
+        task_to_save(encoder.task, recipe).save(staging)
+        (staging / RECIPE_NAME).write_bytes(recipes.as_public_yaml(recipe) if is_public else recipes.as_yaml(recipe))
+        if trained_on and not is_public:
+            trained_on.save(staging)
     if keep_card:
         logger.warning(
             "warning: raft_fast did not write %s, so it stays, and there is no model card", folder / CARD_NAME
         )
         return
     (folder / CARD_NAME).unlink(missing_ok=True)  # peft's, written with the weights
-    _OUTPUTS.write(folder / CARD_NAME, card_text(folder).encode())
+    _OUTPUTS.commit({folder / CARD_NAME: card_text(folder, recipe, trained_on).encode()})

@@ -25,6 +25,7 @@ from raft_fast.objectives import Scores, batch_loss
 from raft_fast.patches import Patches
 from raft_fast.serving.card import CARD_NAME
 from raft_fast.store import recipes
+from raft_fast.store.trained import training_recipe
 from raft_fast.trainer import refusals, saving
 from raft_fast.trainer.collator import SETTINGS, RAFTCollator
 from raft_fast.trainer.loading import data_loader
@@ -200,7 +201,7 @@ class RAFTTrainer(Trainer):
         """Keeps the checkpoint's chat format, its date and its rows, whatever today's defaults are."""
         collator = self._collator
         task = Task.load(checkpoint)
-        recipe = recipes.training_recipe(checkpoint)
+        recipe = training_recipe(checkpoint)
         # A checkpoint without these files is from a release that had other defaults.
         template = task.template if task else TemplateOptions(framing="prompt")
         unpaired = recipe.unpaired if recipe else "drop"
@@ -343,7 +344,8 @@ class RAFTTrainer(Trainer):
             config = self._collator.config.model_copy(update=self._origin)
             recipe = saving.recipe_of(config, self.model, self.args, self.state.max_steps or self.args.max_steps)
             rows = self.train_dataset if is_examples(self.train_dataset) else None
-            saving.save_description(folder, self._collator.encoder, recipe, rows, keep_card)
+            is_public = self.hub_model_id is not None  # set by `push_to_hub`, as an argument or as a call
+            saving.save_description(folder, self._collator.encoder, recipe, rows, keep_card, is_public)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

@@ -1,12 +1,15 @@
-"""The training loop: examples in, trained weights out."""
+"""The training loop: examples in, trained weights out. It is handed its checkpointer, its log and its validation."""
 
 import logging
+import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
 
+import torch
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -18,111 +21,98 @@ from raft_fast.config import TrainConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.launcher import deferred_signals
 from raft_fast.engine.memory.plan import explaining_out_of_memory, out_of_memory, smaller_plan, with_advice
-from raft_fast.engine.ranks import Ranks
-from raft_fast.engine.resident import ResidentModel
-from raft_fast.engine.start import start
 from raft_fast.errors import Stopped, UserError
 from raft_fast.model.generate import is_out_of_memory
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.store import files
-from raft_fast.store.checkpoints import Checkpointer, Checkpoints, where_to_resume
-from raft_fast.store.fingerprints import Fingerprint
-from raft_fast.store.recipes import portable_settings
-from raft_fast.store.run_folder import RunFolder, run_identity
-from raft_fast.store.weights import WeightSaver, WriteCard
-from raft_fast.training.monitoring import Evaluate, Validation, dashboards, profiling
 from raft_fast.training.reference import Reference
-from raft_fast.training.result import TrainResult
 from raft_fast.training.step import Metrics, learning_rate, take_step
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Callbacks:
-    """What the caller adds to a run."""
+class Checkpointer(Protocol):
+    step: int  # of the newest checkpoint, or 0 if there is none
 
-    evaluate: Evaluate | None = None  # on every rank, when a validation is due
-    write_card: WriteCard | None = None  # on the first rank, whenever weights are saved
-    on_step: Callable[[Metrics], object] | None = None  # on every rank, after each step
+    @property
+    def newest(self) -> object:
+        """The newest checkpoint's name, for messages."""
+
+    def restore(self) -> list[list[float]] | None:
+        """Loads the newest checkpoint into the engine. Returns the `Reference.scores` that were saved with it."""
+
+    def is_due(self, step: int) -> bool:
+        """It may go by this rank's clock, so the ranks may disagree."""
+
+    def save(self, step: int, reference_scores: list[list[float]] | None) -> None: ...
+
+    def save_result(self) -> None: ...
+
+
+class Log(Protocol):
+    def record(self, metrics: Metrics) -> None:
+        """Stores a step's metrics."""
+
+    def show(self, metrics: Metrics) -> None:
+        """Sends them to whatever watches the run."""
+
+    def save_profile(self, trace: bytes) -> None: ...
+
+
+class Validation(Protocol):
+    def is_due(self, step: int) -> bool: ...
+
+    def run(self, step: int, on_progress: Callable[[], object] | None = None) -> None:
+        """Evaluates the present weights. It calls `on_progress` now and then, which may raise to stop it."""
 
 
 def train(
-    config: TrainConfig,
+    engine: Engine,
     encoder: SequenceEncoder,
     examples: Sequence[Example],
-    held_out: Sequence[Example],
-    ranks: Ranks,
-    callbacks: Callbacks,
+    config: TrainConfig,
+    checkpointer: Checkpointer,
+    log: Log,
+    validation: Validation,
     show_progress: bool = False,
-    resident: ResidentModel | None = None,
-) -> TrainResult:
-    """Runs or resumes one training on all ranks, and saves its result in `config.output`."""
-    config = config.in_steps(len(examples))
-    folder = RunFolder(config.output)
-    rows = [*examples, *held_out]
-    with ExitStack() as stack:
-        # Claim the folder, and see whether it holds this run unfinished.
-        ranks.on_first(lambda: stack.enter_context(folder.locked()))
-        ranks.on_first(lambda: folder.check_free(config))
-        identity = ranks.on_first(lambda: run_identity(config, examples, held_out))
-        resumed_step = ranks.on_first(lambda: where_to_resume(config, identity, rows))
-        first_step = resumed_step + 1
+) -> None:
+    """Trains from the newest checkpoint, or from the start, to the last step. All ranks call it."""
+    ranks = engine.ranks
+    done = checkpointer.step
+    reference_scores = checkpointer.restore() if done else None
+    if validation.is_due(done):  # a checkpoint is saved before its own step's validation
+        validation.run(done)
 
-        # Load the model. The folder changes only once that has worked.
-        engine = start(config, encoder, rows, ranks, resident)
-        ranks.on_first(lambda: _prepare_folder(folder, config, resumed_step, identity))
-        saver = WeightSaver(engine, encoder, config, callbacks.write_card)
-        checkpointer = Checkpointer(engine, config, resumed_step, saver)
-        reference_scores = checkpointer.restore()
+    reference = None
+    if OBJECTIVES[config.objective].needs_reference:
+        reference = Reference(engine, encoder, examples, config, reference_scores)
+        reference_scores = reference.scores
 
-        log_to = config.log_to if ranks.rank == 0 else ()
-        log = stack.enter_context(dashboards(log_to, config.output, portable_settings(config), first_step))
-        validation = Validation(callbacks.evaluate, config, config.steps, folder, saver, log)
-        if validation.is_due(resumed_step):  # a checkpoint is saved before its own step's validation
-            validation.run(resumed_step)
+    save_profile = log.save_profile if config.profile else None
+    steps = train_steps(engine, encoder, examples, config, reference, done + 1, show_progress, save_profile)
+    with (
+        closing(steps),
+        _progress_bar(done, config.steps, show_progress) as progress,
+        deferred_signals() as own_signal,
+        _naming_newest_checkpoint(checkpointer),
+    ):
+        for step, metrics in enumerate(steps, done + 1):
+            log.record(metrics)
 
-        reference = None
-        if OBJECTIVES[config.objective].needs_reference:
-            reference = Reference(engine, encoder, examples, config, reference_scores)
-            reference_scores = reference.scores
+            # Save before a validation too, since it may outlast the time that a signal leaves.
+            is_due = checkpointer.is_due(step) or validation.is_due(step)
+            signal, is_due_on_any_rank = ranks.max([own_signal(), int(is_due)]).tolist()
+            if signal or is_due_on_any_rank:
+                checkpointer.save(step, reference_scores)
 
-        steps = train_steps(engine, encoder, examples, config, reference, first_step, show_progress)
-        stack.enter_context(closing(steps))
-        progress = stack.enter_context(_progress_bar(resumed_step, config.steps, show_progress))
-        with deferred_signals() as own_signal, _naming_newest_checkpoint(checkpointer):
+            # Show it only after saving: the same signal may have ended a dashboard's process, or a `tee`.
+            log.show(metrics)
+            _stop_on(signal, checkpointer)
+            progress.set_postfix({"loss": metrics["loss"], "rda": metrics["rda"]}, refresh=False)
+            progress.update()
+            if validation.is_due(step):
+                validation.run(step, on_progress=lambda: _stop_on(int(ranks.max([own_signal()])), checkpointer))
 
-            def stop_if_signalled(_: int) -> None:
-                _stop_on(int(ranks.max([own_signal()])), checkpointer)
-
-            for step, metrics in enumerate(steps, first_step):
-                ranks.on_first(partial(folder.append_metrics, metrics))
-
-                # Save before a validation too, since it may outlast the time that a signal leaves.
-                is_due = checkpointer.is_due(step) or validation.is_due(step)
-                signal, is_due_on_any_rank = ranks.max([own_signal(), int(is_due)]).tolist()
-                if signal or is_due_on_any_rank:
-                    checkpointer.save(step, reference_scores)
-
-                # Log only after saving: the same signal may have ended a dashboard's process, or a `tee`.
-                log("train", metrics)
-                _stop_on(signal, checkpointer)
-                progress.set_postfix({"loss": metrics["loss"], "rda": metrics["rda"]}, refresh=False)
-                progress.update()
-                if callbacks.on_step:
-                    callbacks.on_step(metrics)
-                if validation.is_due(step):
-                    validation.run(step, on_progress=stop_if_signalled)
-
-            saved = folder.model if config.full_fine_tuning else folder.adapter
-            ranks.on_first(folder.sync)  # no result without the metrics that led to it
-            saver.save(saved, validation.latest)
-            ranks.on_first(folder.unfinished.unlink)
-        history = ranks.on_first(folder.history)
-        validation_history = ranks.on_first(folder.validation_history)
-
-    engine.close()
-    return TrainResult(folder.path, saved, tuple(history), tuple(validation_history))
+        checkpointer.save_result()
 
 
 def train_steps(
@@ -133,6 +123,7 @@ def train_steps(
     reference: Reference | None = None,
     first_step: int = 1,
     show_progress: bool = False,
+    save_profile: Callable[[bytes], object] | None = None,
 ) -> Generator[Metrics, None, None]:
     """Encodes the images now, and returns a generator that takes one step at a time and yields its metrics.
 
@@ -158,15 +149,14 @@ def train_steps(
         reference.sums if reference else None,
         places_features=engine.spec.places_features,
     )
-    return _steps(engine, loader, steps, config)
+    return _steps(engine, loader, steps, config, save_profile)
 
 
-def _steps(engine: Engine, loader: Loader, steps: range, config: TrainConfig) -> Generator[Metrics, None, None]:
+def _steps(
+    engine: Engine, loader: Loader, steps: range, config: TrainConfig, save_profile: Callable[[bytes], object] | None
+) -> Generator[Metrics, None, None]:
     """Yields each step's metrics. A step that runs out of memory is taken again, with a smaller plan."""
-    trace = None
-    if config.profile and steps:
-        trace = config.output / "profile" / f"rank-{engine.ranks.rank}.json.gz"
-    with profiling(trace, len(steps)) as profile_step:
+    with _profiling(save_profile, len(steps)) as profile_step:
         while steps:
             failed = yield from _steps_until_out_of_memory(engine, loader, steps, config, profile_step)
             if failed is None:
@@ -215,18 +205,6 @@ def _shrink_plan(engine: Engine, failed: StepInputs, config: TrainConfig) -> Non
         engine.restart_step(with_advice(plan, config, engine.ranks))
 
 
-def _prepare_folder(folder: RunFolder, config: TrainConfig, step: int, identity: Fingerprint) -> None:
-    """Leaves the folder as it was at that step's checkpoint or, at step 0, empty of any earlier run."""
-    checkpoints = Checkpoints(folder.checkpoints)
-    with files.writing(folder.path):
-        if step:
-            checkpoints.set_aside_after(step)
-            folder.rewind(config, step, checkpoints.folder(step))
-        else:
-            folder.start(config)
-        folder.write_unfinished(identity)
-
-
 def _stop_on(signal: int, checkpointer: Checkpointer) -> None:
     if signal:
         raise Stopped(f"stopped, and saved {checkpointer.newest}; the same command resumes", signal)
@@ -238,7 +216,7 @@ def _naming_newest_checkpoint(checkpointer: Checkpointer) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if checkpointer.newest:
+        if checkpointer.step:
             raise UserError(f"{error}\nThe checkpoint {checkpointer.newest} is intact.") from None
         raise UserError(f"{error}\nThere is no checkpoint yet.") from None
 
@@ -249,3 +227,21 @@ def _progress_bar(done: int, total: int, is_shown: bool) -> Iterator[tqdm]:
         if is_shown:
             stack.enter_context(logging_redirect_tqdm([logging.getLogger("raft_fast")]))
         yield stack.enter_context(tqdm(desc="training", total=total, initial=done, unit="step", disable=not is_shown))
+
+
+@contextmanager
+def _profiling(save: Callable[[bytes], object] | None, n_steps: int) -> Iterator[Callable[[], None]]:
+    """Traces two steps for `save`, after those that compile and tune. Yields the function to call after each step."""
+    if not (save and n_steps):
+        yield lambda: None
+        return
+
+    def export(profiler: torch.profiler.profile) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            trace = Path(scratch, "trace.json.gz")  # torch compresses by the name's suffix
+            profiler.export_chrome_trace(str(trace))
+            save(trace.read_bytes())
+
+    schedule = torch.profiler.schedule(wait=0, warmup=min(2, n_steps - 1), active=2, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=export) as profiler:
+        yield profiler.step

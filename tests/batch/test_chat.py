@@ -185,6 +185,7 @@ def test_what_is_saved_renders_the_trained_prompts(tiny_model, tmp_path, name, s
     family.use_chat_template(source.replace("m.content", "m.content if m.content is string else m.content[0].text"))
     encoder = SequenceEncoder(family, Task(template=TemplateOptions(date="2024-03-05")))
     encoder.save(tmp_path)
+    encoder.task.save(tmp_path)
 
     saved = (transformers.AutoProcessor if family.processor else transformers.AutoTokenizer).from_pretrained(tmp_path)
     request = {"conversation": [{"role": "user", "content": "Why?"}], "add_generation_prompt": True, "tokenize": False}

@@ -17,7 +17,7 @@ from raft_fast.commands.comparison.folder import OUTPUTS
 from raft_fast.commands.comparison.jobs import Pace
 from raft_fast.commands.comparison.rows import StoredSplit, read_splits
 from raft_fast.errors import UserError
-from raft_fast.evaluation.trained_on import record_training
+from raft_fast.evaluation.trained_on import record_of
 from raft_fast.model import load
 from raft_fast.model.vision import ImageFeatures
 from reference import tiny
@@ -98,7 +98,7 @@ def run(arguments, calls, ranks, monkeypatch, capsys):
     """Runs the command, and returns what it printed and the jobs that it did."""
     monkeypatch.setattr("gc.collect", lambda: 0)  # it, and the plots, would take longer than the runs
     monkeypatch.setattr("raft_fast.reporting.plots.make_plots", lambda *results: {})
-    monkeypatch.setattr("raft_fast.commands.eval._write_confusion", lambda *arguments: None)
+    monkeypatch.setattr("raft_fast.commands.eval._confusion_plot", lambda *arguments: {})
 
     def command(*more, status=0, **changes):
         calls.clear()
@@ -220,6 +220,16 @@ def test_betas_add_with_eval_data_a_dry_run_writes_nothing_and_a_changed_model_i
     assert len(run("--overwrite", beta=0.1, **given)[1]) == 6
 
 
+def test_a_comparison_that_moved_with_its_model_names_an_adapter_that_exports(run, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("llama")[0], tmp_path / "model")
+    run(model=model, seeds=1, beta=1)
+    moved = model.rename(tmp_path / "moved")
+    (moved / "try_it.py").write_text("print()")
+    assert run(model=moved, seeds=1, beta=1)[1] == []
+    assert run_command("export", flags({"adapter": results_of(tmp_path)["trained"], "output": tmp_path / "m"})) == 0
+    assert "test.jsonl`: accuracy" in (tmp_path / "m/README.md").read_text()
+
+
 def test_a_comparison_keeps_the_date_that_its_template_first_had(run, read, tiny_model, tmp_path):
     template = tmp_path / "dated.jinja"
     template.write_text("{{ strftime_now('%Y %m %d') }}" + (tiny_model("llama")[0] / "chat_template.jinja").read_text())
@@ -264,7 +274,7 @@ def test_an_earlier_releases_test_rows_are_kept_at_every_resume(read, tmp_path, 
     assert read(test_data=None).rows.splits != begun.rows.splits
     record = json.loads((tmp_path / "out/comparison.json").read_text())
     del record["has_older_split"]
-    OUTPUTS.write(tmp_path / "out/comparison.json", json.dumps(record).encode())
+    OUTPUTS.commit({tmp_path / "out/comparison.json": json.dumps(record).encode()})
     for _ in range(2):
         resumed = read(test_data=None)
         resumed.folder.claim()
@@ -307,7 +317,7 @@ def test_training_rows_are_left_out_of_the_test(read, tmp_path):
 
 def test_so_are_the_rows_that_the_starting_adapter_trained_on(read, tiny_model, tmp_path):
     adapter = shutil.copytree(tiny_model("llama")[1], tmp_path / "adapter")
-    record_training(adapter, read().rows.splits["test"][:3])
+    record_of(read().rows.splits["test"][:3]).save(adapter)
     assert [row.question for row in read(adapter=adapter).rows.splits["test"]] == ["Test 3?"]
 
 

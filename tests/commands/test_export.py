@@ -9,10 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from raft_fast.cli import run_command
 from raft_fast.config import TrainConfig
-from raft_fast.store.recipes import write_recipe
 from reference import tiny
 from reference.trainer import PlainRaft, stock_model
-from tests.launching import flags
+from tests.launching import flags, write_recipe
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm", "gemma3", "llama", "no template"])
@@ -99,6 +98,23 @@ def test_an_adapter_trained_on_quantised_weights_is_merged_into_the_original_one
     assert "--dtype float32" in capsys.readouterr().out
     expected = PeftModel.from_pretrained(stock_model(model), adapter).merge_and_unload().state_dict()
     torch.testing.assert_close(stock_model(tmp_path / "merged").state_dict(), expected, rtol=0, atol=0)
+
+
+def test_an_export_needs_no_recipe_to_reason_and_eval_says_that_overlap_is_unknown(tiny_model, tmp_path, capsys, ranks):
+    model, random_adapter = tiny_model("llama")
+    adapter = shutil.copytree(random_adapter, tmp_path / "adapter")
+    write_recipe(TrainConfig(model=str(model), objective="cot", instruction="Think."), adapter / "recipe.yaml")
+    (merged := tmp_path / "merged").mkdir()
+    inode = merged.stat().st_ino  # a mount point cannot be renamed
+    assert run_command("export", flags({"adapter": adapter, "output": merged})) == 0
+    assert merged.stat().st_ino == inode
+
+    (merged / "recipe.yaml").unlink()
+    arguments = flags({"model": merged, "data": tiny.write_rows(tmp_path, tiny.rows([[]])), "output": tmp_path / "e"})
+    assert run_command("eval", [*arguments, "--no-generate", "--no-startup-check"]) == 0
+    settings = json.loads((tmp_path / "e/metrics.json").read_text())["settings"]
+    assert (settings["reasoning"], settings["instruction"]) == (True, "Think.")
+    assert "it is unknown whether it trained on any of these rows" in capsys.readouterr().out
 
 
 def test_an_adapter_that_cannot_be_merged_is_refused_in_a_line(tiny_model, tmp_path, capsys):

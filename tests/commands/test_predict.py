@@ -4,25 +4,27 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from raft_fast.batch.task import Task
 from raft_fast.cli import parse
 from raft_fast.commands.predict import predict, read_questions
-from raft_fast.config import TrainConfig
+from raft_fast.config import DataConfig, TrainConfig
 from raft_fast.data.reading import read_examples
+from raft_fast.data.task import task_of
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError
-from raft_fast.store.recipes import write_recipe
 from reference import tiny
-from tests.launching import flags, read_lines
+from tests.launching import flags, read_lines, write_recipe
 
 
 @pytest.fixture
 def trained_on(tiny_model, tmp_path):
-    """Returns an adapter from before tasks were saved, whose recipe names that data."""
+    """Returns an adapter with the task of that data."""
 
     def adapter(family, data, **settings):
         model, random_adapter = tiny_model(family)
         folder = shutil.copytree(random_adapter, tmp_path / "adapter")
         write_recipe(TrainConfig(model=str(model), data=data, **settings), folder / "recipe.yaml")
+        task_of(read_examples(data, DataConfig(**settings)), Task()).save(folder)
         return folder
 
     return adapter

@@ -12,10 +12,10 @@ from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.model import load
-from raft_fast.store.recipes import read_recipe, write_recipe
+from raft_fast.store.recipes import read_recipe
 from raft_fast.training import loop
 from reference import tiny
-from tests.launching import read_lines
+from tests.launching import read_lines, write_recipe
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """One question, one list of choices and one system prompt for a data set, and for all that its model is asked later."""
 
 import json
-import os
 import shutil
 from itertools import chain
 
@@ -13,13 +12,12 @@ from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import DataConfig, ModelConfig, TrainConfig
 from raft_fast.data.canonical import write_examples
-from raft_fast.data.reading import TEST, Part, open_part, read_data_set, read_examples, read_without_answers
-from raft_fast.data.rows import prompts_before_tasks
+from raft_fast.data.reading import TEST, Part, read_data_set, read_examples, read_without_answers
 from raft_fast.data.task import task_of
-from raft_fast.data.trained import task_in, trained_task
 from raft_fast.errors import UserError
 from raft_fast.store.recipes import as_yaml
 from raft_fast.store.run_folder import OUTPUTS, RunFolder, run_identity
+from raft_fast.store.trained import task_in, trained_task
 from tests.data.published import write
 
 LABELS = ["positive", "negative", "neutral", "Pos", "neg", "sport", "0"]
@@ -130,24 +128,18 @@ def test_rows_of_another_task_do_not_get_choices_that_rule_their_answers_out(rea
     assert topic.question_with_choices.endswith("What is the label of this text?")
 
 
-def test_an_adapter_from_before_tasks_is_migrated_from_its_run_or_asks_for_the_question(tmp_path):
+def test_an_adapter_from_before_tasks_takes_no_task_from_rows_that_cannot_be_verified(tmp_path):
     data = classes(tmp_path / "set", "fox", "owl")
     (tmp_path / "recipe.yaml").write_bytes(as_yaml(TrainConfig(data=data, question="Who?", instruction="Think.")))
     task = trained_task(ModelConfig(adapter=tmp_path))
-    assert (task.question, task.choices, task.instruction) == ("Who?", ("fox", "owl"), "Think.")
+    assert (task.question, task.choices, task.instruction) == ("Who?", (), "Think.")
     assert task.template == TemplateOptions(framing="prompt")
-
-    os.utime(tmp_path / "recipe.yaml", (0, 0))
-    changed = task_in(tmp_path)
-    moved = data.rename(tmp_path / "moved")
-    task = task_in(tmp_path)
-    assert (task, task.choices) == (changed, ())
-    assert prompts(read_examples(moved, None, TEST, task=task)) == prompts(
-        read_examples(moved, DataConfig(question="Who?"))
+    assert prompts(read_examples(data, None, TEST, task=task)) == prompts(
+        read_examples(data, DataConfig(question="Who?"))
     )
     with pytest.raises(UserError, match=r"set\.png: .* give --question"):
-        read_without_answers(moved, DataConfig(), task)
-    [row, _] = read_without_answers(moved, DataConfig(question="Which?"), task, ["fox", "elk"])
+        read_without_answers(data, DataConfig(), task)
+    [row, _] = read_without_answers(data, DataConfig(question="Which?"), task, ["fox", "elk"])
     assert row.question_with_choices == "Which?\nA. fox\nB. elk"
 
 
@@ -155,14 +147,6 @@ def test_a_damaged_task_is_named(tmp_path):
     (tmp_path / "task.json").write_text('{"choices": 3}')
     with pytest.raises(UserError, match=r"task\.json: not a valid task: choices"):
         task_in(tmp_path)
-
-
-def test_an_adapter_from_before_tasks_was_asked_each_labelled_row_alone(tmp_path):
-    files = open_part(Part(save(tmp_path / "a.jsonl", texts("positive", "neutral"))), DataConfig())
-    assert [row.question_with_choices for row in prompts_before_tasks(files, None)] == [
-        "Text\n0.\n\nIs this review negative or positive?\nA. negative\nB. positive",
-        "Text<br />1.\n\nWhat is the label of this text?",
-    ]
 
 
 def test_training_on_from_an_adapter_keeps_its_task_in_the_templates_own_format(tiny_model, tmp_path):
@@ -181,9 +165,9 @@ def test_a_resumed_run_keeps_its_checkpoints_template_options_and_a_new_run_in_i
     data = save(tmp_path / "rows.jsonl", texts("positive", "neutral", "negative"))
     config = TrainConfig(model=str(tiny_model("llama")[0]), data=data, objective="sft", output=tmp_path / "run")
     folder = RunFolder(config.output)
-    (checkpoint := folder.checkpoints / "step-1").mkdir(parents=True)
     [then] = read_data_set([Part(data)], config)
-    folder.write_unfinished(run_identity(config, then.good, []))
+    folder.begin(config, run_identity(config, then.good, []))
+    (checkpoint := folder.checkpoint(1)).mkdir(parents=True)
 
     resumed = read_inputs(config.model_copy(update={"overwrite": True}))
     assert (resumed.training, resumed.encoder.task.template.framing) == (then.good, "prompt")

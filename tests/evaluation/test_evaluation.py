@@ -10,7 +10,7 @@ from raft_fast.batch.example import Example, Turn
 from raft_fast.errors import UserError
 from raft_fast.evaluation.metrics import summarise
 from raft_fast.evaluation.predictions import alternatives
-from raft_fast.evaluation.trained_on import read_trained_on, record_training
+from raft_fast.evaluation.trained_on import read_trained_on, record_of
 from reference import tiny
 from reference.trainer import INSTRUCTION, PlainRaft
 
@@ -30,7 +30,7 @@ def test_batched_figures_are_those_of_the_stock_model_row_by_row(
     )
     settings = {"adapter": adapter, "data": tmp_path / "rows.jsonl", "output": tmp_path / "out", "max_new_tokens": 8}
     settings |= {"generation_batch_size": 3, "matcher": f"{tmp_path}/judge.py:judge"}
-    metrics, predictions = evaluate_here(*["--reasoning"] * reasoning, **settings)
+    metrics, predictions = evaluate_here(*["--reasoning", "--no-startup-check"] * reasoning, **settings)
 
     assert [(row["output"], row["output_tokens"]) for row in predictions] == replies
     accepted = {replies[1][0], replies[3][0]} - {""}  # an empty reply never reaches a matcher
@@ -89,7 +89,7 @@ def test_another_rows_answer_that_overflows_the_context_is_no_alternative(tiny_m
 
 def test_training_rows_are_known_again_from_digests_alone(tmp_path):
     rows = [Example("1", "Which plant?", "moss", ("moss", "ivy")), Example("2", "Which tree?", "oak", ("oak", "elm"))]
-    record_training(tmp_path, rows)
+    record_of(rows).save(tmp_path)
     assert not re.search("plant|moss", (tmp_path / "trained_on.json").read_text())
     again = Example("9", "which  plant?", "moss", ("ivy", "moss"))
     other = Example("1", "Which plant?", "fern", ("fern", "ivy"))
@@ -100,14 +100,14 @@ def test_training_rows_are_known_again_from_digests_alone(tmp_path):
 def test_a_system_prompt_tells_rows_apart_unless_an_earlier_release_wrote_the_digests(tmp_path):
     row = Example("1", "And now?", "moss", system="Be brief.", history=(Turn("user", "Hi"), Turn("assistant", "Hello")))
     others = [replace(row, system="Be kind."), replace(row, question="And then?")]
-    record_training(tmp_path, [row])
+    record_of([row]).save(tmp_path)
     assert read_trained_on(tmp_path).has_seen([row, *others]) == [True, False, False]
 
     released = {"format_version": 1, "rows": 1, "has_images": False, "prompts": ["a3b7d938245e3202"], "classes": None}
     (tmp_path / "trained_on.json").write_text(json.dumps(released))
     assert read_trained_on(tmp_path).has_seen([row, *others]) == [True, True, False]
     (further := tmp_path / "further").mkdir()
-    record_training(further, others[1:], earlier=tmp_path)
+    record_of(others[1:], earlier=tmp_path).save(further)
     assert read_trained_on(further).has_seen([row, others[1]]) == [True, True]
 
 

@@ -1,6 +1,6 @@
 """What release a6300dc stored opens whole, and resumes with the command that began it."""
 
-import os
+import re
 import shutil
 import socket
 
@@ -32,23 +32,23 @@ def test_a_checkpoint_resumes_and_goes_on_leaving_out_its_unpaired_row(root, run
     if name == "nf4":
         pytest.importorskip("bitsandbytes")
     printed = run(f"{TRAIN[name]} --output {name}")
-    assert "after step 2 of 4" in printed and "reads some rows differently" not in printed
+    assert "after step 2 of 4" in printed
     assert losses(root / name) == pytest.approx(UNBROKEN[name], rel=tolerance)
     steps = read_lines(root / name / "metrics.jsonl")
     assert steps[:2] == read_lines(STORED / name / "metrics.jsonl")  # with their timings, so not run again
     assert steps[2].get("loss_scale") == steps[1].get("loss_scale")
 
 
-def test_rows_that_the_release_read_differently_resume_only_if_their_file_is_untouched(root, run):
+def test_a_run_whose_rows_now_read_differently_is_refused_with_a_command_that_goes_on_from_it(root, run):
+    command = f"{TRAIN['float16']} --output float16"
+    assert "--unpaired was" in run(f"{command} --unpaired keep", status=1)
     record = root / "float16/unfinished.json"
     record.write_text(record.read_text().replace("rows with checksum ", "rows with checksum 0"))
-    last_touched = (root / "train.jsonl").stat().st_ctime
-    os.utime(record, (0, last_touched - 1))
-    assert "--data was" in run(f"{TRAIN['float16']} --output float16", status=1)
-    os.utime(record, (0, last_touched + 1))
-    assert "--unpaired was" in run(f"{TRAIN['float16']} --output float16 --unpaired keep", status=1)
-    printed = run(f"{TRAIN['float16']} --output float16")
-    assert "after step 2 of 4" in printed and "reads some rows differently" in printed
+    refusal = run(command, status=1)
+    assert "--data was" in refusal
+    [advice] = re.findall("raft-fast (train .*)", refusal)
+    run(f"{advice} --steps 1 --precision float32 --no-startup-check")
+    assert "checkpoints/step-2" in (root / "float16-continued/adapter/recipe.yaml").read_text()
 
 
 @as_on_a_cpu
@@ -82,8 +82,10 @@ def test_a_journal_with_filled_traces_asks_the_teacher_for_nothing_again(root, r
 @pytest.mark.parametrize(("command", "name"), [(PREDICT, "predictions.jsonl"), (EVAL, "evaluation/predictions.jsonl")])
 def test_predictions_are_replaced_only_when_asked_and_come_out_the_same(root, run, command, name):
     before = contents(root)
-    assert "--overwrite" in run(command, status=1)
+    # Nothing tells that release's file of `predict` from an edited copy.
+    assert ("move that away" if command == PREDICT else "--overwrite") in run(command, status=1)
     assert contents(root) == before
+    (root / "predictions.jsonl").unlink()
     run(f"{command} --overwrite")
     for then, now in zip(read_lines(STORED / name), read_lines(root / name), strict=True):
         for field, value in then.items():

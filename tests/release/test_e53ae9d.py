@@ -1,5 +1,6 @@
 """What release e53ae9d stored opens whole, and keeps its float32 on a CPU whose `--precision auto` is now bfloat16."""
 
+import json
 import socket
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 import yaml
 
 from raft_fast.evaluation import settings
-from raft_fast.store import fingerprints
+from raft_fast.store import fingerprints, migration
 from tests.launching import read_lines
 from tests.release.commands_of_e53ae9d import COMPARE, EVAL, PREDICT, PREPARE, REPORT, SAMPLE, SERVED, TRAIN
 from tests.release.stored import HERE, WRITTEN_IN, contents, copy_of, read
@@ -65,8 +66,10 @@ def test_a_half_finished_comparison_resumes_in_float32_on_its_own_split(root, ru
     ],
 )
 def test_an_unfinished_evaluation_resumes_in_float32(root, run, monkeypatch, command, output, path, stored):
-    portable = fingerprints.portable_settings  # the release's keys hold the model's path, which the copy has changed
-    monkeypatch.setattr(fingerprints, "portable_settings", lambda c: portable(c) | {"model": f"{WRITTEN_IN}/model"})
+    def as_where_it_was_written(value):  # the release's keys hold the model's path, which the copy has changed
+        return fingerprints.digest(json.loads(json.dumps(value).replace(str(root), WRITTEN_IN)))
+
+    monkeypatch.setattr(migration, "digest", as_where_it_was_written)
     assert "the replies to 2 of 4 rows" in run(f"{command} --output {output} --no-startup-check")
     assert_same_predictions(root / path, stored)
 

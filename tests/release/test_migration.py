@@ -9,7 +9,7 @@ from tests.release.stored import contents, copy_of
 COMMANDS = "train", "eval", "predict", "sample", "prepare", "report", "compare", "export"
 # release: {pattern: the command that wrote those files}. A later line overrides an earlier one.
 WRITERS = {
-    "v0.1.0": {"*finished/**/*": "train", "evaluation/*": "eval", "traces.jsonl*": "sample"},
+    "v0.1.0": {"*finished/**/*": "train", "evaluation/*": "eval", "traces.jsonl": "sample", "*.summary.json": "sample"},
     "a6300dc": {
         "nf4/**/*": "train",
         "float16/**/*": "train",
@@ -17,8 +17,8 @@ WRITERS = {
         "comparison/runs/**/*": "train",
         "comparison/runs/**/test/*": "eval",
         "evaluation/*": "eval",
-        "predictions.jsonl": "predict",
-        "traces.jsonl*": "sample",
+        "traces.jsonl": "sample",
+        "*.summary.json": "sample",
         "splits/*.jsonl": "prepare",
         "report/*": "report",
     },
@@ -50,7 +50,7 @@ def test_every_stored_file_has_its_one_writer_before_and_after_the_manifest_is_w
     assert contents(root) == before
 
     for path, command in list(expected.items()):
-        Outputs(command).write(new := path.with_name(f"new-{command}"), b"")
+        Outputs(command).commit({(new := path.with_name(f"new-{command}")): b""})
         expected[new] = command
     assert writers(root) == expected
     for path in expected:
@@ -64,7 +64,6 @@ def test_every_stored_file_has_its_one_writer_before_and_after_the_manifest_is_w
         ("sample", "traces.jsonl"),
         ("prepare", "splits/train.jsonl"),
         ("compare", "comparison/rows/test.jsonl"),
-        ("predict", "predictions.jsonl"),
         ("eval", "evaluation/confusion.png"),
         ("report", "report/report.md"),
         ("report", "report/results.csv"),
@@ -76,7 +75,7 @@ def test_a_users_file_in_the_place_of_a_stored_one_is_refused_and_nothing_is_wri
     (root / name).write_text('{"id": "mine"}\n')
     before = contents(root)
     with pytest.raises(UserError, match="did not write"):
-        Outputs(command).write(root / name, b"new")
+        Outputs(command).commit({root / name: b"new"})
     assert contents(root) == before
 
 
@@ -84,5 +83,5 @@ def test_a_plot_without_a_mark_is_ours_if_our_report_showed_it(tmp_path):
     """Release 0.1.0 did not mark its plots."""
     report = copy_of("a6300dc", tmp_path) / "report"
     (report / "output_length.png").write_bytes(b"\x89PNG")
-    Outputs("report").write(report / "report.md", b"a later report")
+    Outputs("report").commit({report / "report.md": b"a later report"})
     assert Outputs("report").wrote(report / "output_length.png")

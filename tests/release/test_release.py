@@ -1,7 +1,7 @@
 """What release 0.1.0 promised still holds. `write_fixtures.py` wrote `v0.1.0/` with that release's code.
 
 These tests use the public surface alone, so they must pass unchanged however the package is arranged.
-Commands that load a model run in a process of their own, since a process joins its ranks only once.
+Commands that load a model run in a process of their own, on a CPU.
 """
 
 import csv
@@ -9,8 +9,8 @@ import json
 import os
 import shutil
 import socket
-import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -19,13 +19,13 @@ import yaml
 from safetensors.torch import load_file
 
 import raft_fast
-import raft_kernels
 from raft_fast.cli import COMMANDS, run_command
 from reference import tiny
 from reference.trainer import PlainRaft
 from tests.launching import read_lines
 from tests.release import surface
 from tests.release.stored import HERE, WRITTEN_IN, copy_of, read
+from tests.training.victims import in_warm_process
 
 FIXTURES = HERE / "v0.1.0"
 # (flag, its default in the releases): its default now. CHANGELOG.md has the step that brings each back.
@@ -35,28 +35,27 @@ CHANGED_DEFAULTS = {
     ("--compile", "False"): "None",
 }
 CHANGED_IN_SAMPLE = {("--batch-size", "32"): "None"}
-RUN_COMMANDS = """
-import json, sys
-from raft_fast.cli import run_command
-for status, name, *flags in json.loads(sys.argv[1]):
-    assert run_command(name, flags, "mine.py") == status, name
-"""
 
 
-def run_apart(folder, *commands, package=Path(raft_fast.__file__).parent):
+def _run_commands(folder, commands, package):
+    os.chdir(folder)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    for descriptor in (1, 2):
+        os.dup2(os.open("printed", os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+    if package:
+        sys.path.insert(0, str(package.parent))
+        for name in [name for name in sys.modules if name.partition(".")[0] == "raft_fast"]:
+            del sys.modules[name]
+    for status, name, *flags in commands:
+        assert import_module("raft_fast.cli").run_command(name, list(map(str, flags)), "mine.py") == status, name
+
+
+def run_apart(folder, *commands, package=None):
     """Each command starts with the exit status that it must have. Returns all that they printed."""
-    paths = [package.parent, Path(raft_kernels.__file__).parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
-    on_cpu = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "1"}
-    result = subprocess.run(
-        [sys.executable, "-c", RUN_COMMANDS, json.dumps(commands, default=str)],
-        cwd=folder,
-        env=os.environ | on_cpu | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout
-    return result.stdout
+    status = in_warm_process(_run_commands, folder, commands, package)
+    printed = (folder / "printed").read_text()
+    assert status == 0, printed
+    return printed
 
 
 @pytest.mark.parametrize("release", ["a6300dc", "e53ae9d"])

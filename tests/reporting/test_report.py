@@ -38,7 +38,7 @@ def add_run(tmp_path):
     ):
         output = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
         recipe = TrainConfig(data=tmp_path / task / f"{data}.jsonl", output=output, steps=2, **settings)
-        (folder := RunFolder(output)).start(recipe)
+        (folder := RunFolder(output)).begin(recipe, identity={})
         for step in (1, 2):
             folder.append_metrics({"step": step, "loss": 99, "sft_loss": n_right / step, "reasoning_loss": 0.5})
             folder.add_validation({"step": step} | metrics(n_right), [])
@@ -126,6 +126,23 @@ def test_it_says_when_methods_are_not_like_for_like(add_run, tmp_path, capsys, s
     add_run(8, unpaired=unpaired, stored=raft)
     for text in (report(tmp_path), capsys.readouterr().out):
         assert words in text if words else "Not like for like" not in text
+
+
+def test_two_judges_accuracies_are_not_averaged(add_run, tmp_path):
+    add_run(2, seed=0, stored={"fingerprint": {"judge_checksum": "aa"}})
+    add_run(4, seed=1, stored={"fingerprint": {"judge_checksum": "aa"}})
+    add_run(8, seed=2)
+    assert accuracy_rows(tmp_path) == [
+        ["RAFT, judge (aa)", "30.0 ± 14.1"],
+        ["RAFT, judge (an earlier release's)", "80.0"],
+    ]
+    assert "were judged by different releases" in report(tmp_path)
+
+
+def test_no_cell_is_a_formula_even_where_a_spreadsheet_splits_at_semicolons(add_run, tmp_path):
+    add_run(2, label="=a;=1+1; -2;b")
+    report(tmp_path)
+    assert "'=a;'=1+1;' -2;b" in (tmp_path / "report/results.csv").read_text()
 
 
 def test_the_plots_show_the_mean_over_seeds(add_run, tmp_path):
@@ -218,7 +235,7 @@ def test_a_report_replaces_only_an_earlier_report(add_run, tmp_path, capsys):
 
 
 def test_training_rda_is_a_moving_mean_and_says_so(tmp_path):
-    (folder := RunFolder(tmp_path)).start(TrainConfig(data=tmp_path / "d", output=tmp_path, steps=40))
+    (folder := RunFolder(tmp_path)).begin(TrainConfig(data=tmp_path / "d", output=tmp_path, steps=40), identity={})
     for step in range(1, 41):
         folder.append_metrics({"step": step, "rda": float(step % 2 or step > 20)})
     [axes] = make_plots(*map(with_names, find_results([tmp_path])))["training_rda"].axes

@@ -8,11 +8,13 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from raft_fast.batch.task import Task
+from raft_fast.evaluation.trained_on import read_trained_on
 from raft_fast.families import load_family
 from raft_fast.serving.card import add_evaluations_to_card, card_text
 from raft_fast.serving.saved import SavedModel
 from raft_fast.serving.servers import BASE_URL, adapter_servers, whole_model_servers
-from raft_fast.store import recipes
+from raft_fast.store.trained import training_recipe
+from tests.launching import write_recipe
 from tests.serving.conftest import QUESTION
 
 PROMPT = f"{QUESTION}\nA. red\nB. tan"
@@ -32,6 +34,21 @@ def test_users_text_stays_text_and_no_path_is_published(classifier, tiny_model, 
     assert "objective: sft" in card and "- The run's validation rows: accuracy" in card
 
 
+def test_an_export_holds_no_path_and_no_record_of_the_rows(classifier, tiny_model):
+    published = b"".join(path.read_bytes() for path in (classifier / "merged").iterdir())
+    digests = read_trained_on(classifier / "run/adapter").prompts
+    for private in (str(classifier.parent), str(tiny_model("qwen2_5_vl")[0].parent), *digests):
+        assert private.encode() not in published
+    assert training_recipe(classifier / "merged").objective == "sft"
+    assert training_recipe(classifier / "run/adapter").model == str(tiny_model("qwen2_5_vl")[0])
+
+
+def test_an_evaluation_by_a_matcher_names_it_without_its_path(classifier):
+    metrics = json.loads((classifier / "run/test/metrics.json").read_text())
+    metrics["settings"]["matcher"] = "/home/me/lenient.py:same"
+    assert "- `test`, judged by `lenient.py:same`: accuracy" in card_text(classifier / "merged", None, None, [metrics])
+
+
 def test_the_example_request_runs_and_sends_the_trained_prompt(classifier, server, tmp_path, monkeypatch):
     server.behaviour = lambda body, number: {"choices": [{"message": {"content": "red"}}]}
     monkeypatch.chdir(tmp_path)
@@ -47,13 +64,16 @@ def test_an_evaluation_is_shown_for_its_own_weights_alone(classifier, tiny_model
     line = "1 of them training rows, 2 of them in classes that training lacks"
     assert line in (classifier / "merged/README.md").read_text()
     adapter = shutil.copytree(classifier / "run", tmp_path / "run") / "adapter"
-    add_evaluations_to_card(adapter)
+    base = str(tiny_model("qwen2_5_vl")[0])
+    add_evaluations_to_card(adapter, str(tiny_model("qwen2_vl")[0]))
+    assert line not in (adapter / "README.md").read_text()
+    add_evaluations_to_card(adapter, base)
     assert line in (adapter / "README.md").read_text()
     shutil.copy(tiny_model("qwen2_5_vl")[1] / "adapter_model.safetensors", adapter)
-    add_evaluations_to_card(adapter)
+    add_evaluations_to_card(adapter, base)
     assert line not in (adapter / "README.md").read_text()
     (adapter / "README.md").write_text("Mine.")
-    add_evaluations_to_card(adapter)
+    add_evaluations_to_card(adapter, base)
     assert (adapter / "README.md").read_text() == "Mine."
 
 
@@ -76,10 +96,12 @@ def test_an_unmerged_adapters_command_gives_the_base_processor_the_trained_image
 
 def test_an_adapter_of_the_vision_encoder_must_be_merged(classifier, tmp_path):
     adapter = shutil.copytree(classifier / "run/adapter", tmp_path / "adapter")
-    assert "--enable-lora" in card_text(adapter)
-    recipe = recipes.training_recipe(adapter).model_copy(update={"train_vision": True})
-    recipes.write_recipe(recipe, adapter / "recipe.yaml")
-    assert "--enable-lora" not in card_text(adapter) and "Always merge this adapter first" in card_text(adapter)
+    assert "--enable-lora" in card_text(adapter, None, None)
+    recipe = training_recipe(adapter).model_copy(update={"train_vision": True})
+    write_recipe(recipe, adapter / "recipe.yaml")
+    assert "--enable-lora" not in card_text(adapter, None, None) and "Always merge this adapter first" in card_text(
+        adapter, None, None
+    )
 
 
 def test_every_server_is_given_the_exports_precision(classifier):
@@ -93,4 +115,7 @@ def test_every_server_is_given_the_exports_precision(classifier):
 def test_a_text_task_shows_its_system_prompt_and_the_place_of_the_text(tiny_model, tmp_path):
     adapter = shutil.copytree(tiny_model("llama")[1], tmp_path / "adapter")
     Task(question="Which mood?", choices=("glad", "sad"), system="Be brief.").save(adapter)
-    assert blocks(card_text(adapter), "text") == ["Be brief.\n", "YOUR TEXT\n\nWhich mood?\nA. glad\nB. sad\n"]
+    assert blocks(card_text(adapter, None, None), "text") == [
+        "Be brief.\n",
+        "YOUR TEXT\n\nWhich mood?\nA. glad\nB. sad\n",
+    ]

@@ -5,9 +5,12 @@ import shutil
 
 import pytest
 
-from raft_fast.config import TrainConfig
+from raft_fast.commands.comparison.settings import CompareConfig
+from raft_fast.commands.predict import PredictConfig
+from raft_fast.config import Affects, TrainConfig
 from raft_fast.store import files
-from raft_fast.store.fingerprints import changes, fingerprint, of_model
+from raft_fast.store.fingerprints import changes, fingerprint, of_adapter, of_model
+from raft_fast.store.migration import upgraded
 from tests.launching import ROOT
 
 STORED = ROOT / "tests/release/v0.1.0"
@@ -15,7 +18,8 @@ STORED = ROOT / "tests/release/v0.1.0"
 
 def of(folder):
     paths = {"adapter": folder / "adapter", "chat_template": folder / "template.jinja"}
-    return fingerprint(TrainConfig(model=str(folder / "model"), matcher=f"{folder}/match.py:same", **paths), {})
+    config = TrainConfig(model=str(folder / "model"), matcher=f"{folder}/match.py:same", **paths)
+    return fingerprint(config, config.affecting(Affects.MODEL | Affects.VERDICTS))
 
 
 @pytest.fixture
@@ -60,6 +64,37 @@ def test_files_may_move_unless_only_their_names_were_stored(folder):
     (moved / "model/README.md").write_text("notes")
     assert changes(stored, of(moved)) == []
     assert [line.split()[0] for line in changes(by_name, of(moved))] == ["--model", "--chat-template", "--matcher"]
+
+
+def test_only_the_code_that_a_model_runs_counts(folder):
+    model = folder / "model"
+    stored = of(folder)
+    for script in ("model/try_it.py", "adapter/try_it.py", "model/parts.py"):
+        (folder / script).write_text("print()")
+    (model / "modeling.py").write_text("from .parts import Layer")
+    assert changes(stored, of(folder)) == []
+
+    (model / "config.json").write_text('{"auto_map": {"AutoModel": "modeling.Model"}}')
+    for script, n_changes in (("try_it.py", 0), ("parts.py", 1), ("modeling.py", 1)):
+        stored = of(folder)
+        (model / script).write_text("print(1)")
+        assert len(changes(stored, of(folder))) == n_changes
+
+
+def test_a_stored_checksum_that_covered_every_script_is_still_good(folder):
+    model, adapter = str(folder / "model"), folder / "adapter"
+    for script in ("model/try_it.py", "adapter/try_it.py"):
+        (folder / script).write_text("print()")
+    then = {"model_checksum": of_model(model, "every script"), "adapter_checksum": of_adapter(adapter, "every script")}
+    assert len(changes(of(folder) | then, of(folder))) == 2
+    assert changes(of(folder) | upgraded(then, model, adapter), of(folder)) == []
+
+
+@pytest.mark.parametrize("kind", [TrainConfig, CompareConfig, PredictConfig])
+def test_every_setting_declares_one_thing_that_it_affects(kind):
+    assert sorted(name for part in Affects for name in kind.affecting(part)) == sorted(kind.model_fields)
+    assert {"output", "overwrite", "attention", "generation_batch_size"} <= set(kind.affecting(Affects.NOTHING))
+    assert {"data", "columns"} <= set(kind.affecting(Affects.ROWS))
 
 
 def test_a_hub_name_has_the_checksum_of_its_folder_and_its_weights_are_not_read(tmp_path, monkeypatch):

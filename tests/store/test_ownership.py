@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+import raft_fast
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.store.recipes import read_recipe
@@ -12,6 +13,7 @@ from raft_fast.store.run_folder import RunFolder
 from raft_fast.training import loop
 from reference import tiny
 from tests.launching import ROOT
+from tests.release.stored import copy_of
 
 USERS_FILES = ["model/config.json", "checkpoints/step-1/notes.txt", "checkpoints/a.pt", "predictions/mine.jsonl"]
 USERS_FILES += ["adapter/notes.txt", "adapter/old/README.md", "tensorboard/notes.txt", "config.yaml"]
@@ -79,6 +81,36 @@ def test_eval_replaces_only_its_own_files_and_never_its_input(settings, evaluate
         evaluate(tmp_path / "predictions.jsonl")
     assert evaluate(shutil.copy(settings["data"], tmp_path / "moved.jsonl"))["data_checksum"] == first
     assert evaluate(tiny.write_rows(tmp_path, tiny.rows([[]])))["data_checksum"] != first
+
+
+def test_overwrite_deletes_the_evaluations_of_the_replaced_weights_wherever_the_run_was_and_no_others(
+    settings,
+    finished,
+    train_here,
+    evaluate_here,
+    server,
+    tmp_path,
+):
+    old = shutil.copytree(finished, tmp_path / "old")
+    rows = {"data": settings["data"]}
+    for name in ("adapter", "checkpoints/step-1"):
+        evaluate_here("--no-generate", "--no-startup-check", **rows, adapter=old / name, output=old / f"of-{name[:5]}")
+    server.behaviour = lambda body, number: {"choices": [{"message": {"content": "red"}}]}
+    raft_fast.evaluate(**rows, adapter=old / "adapter", model="teacher", base_url=server.url, output=old / "teacher")
+    moved = old.rename(tmp_path / "moved")
+    mine = put(moved / ".download.partial")
+    train_here(**settings, output=moved, overwrite=True, seed=1)
+    assert [path.parent.name for path in moved.glob("*/metrics.json")] == ["teacher"]
+    assert mine.exists()
+
+
+def test_an_evaluation_without_a_fingerprint_goes_with_the_run_whose_recipe_it_holds(tmp_path):
+    root = copy_of("v0.1.0", tmp_path)
+    for name in ("finished", "unfinished"):
+        folder = RunFolder((root / name).rename(root / f"{name}-moved"))
+        evaluation = shutil.copytree(root / "evaluation", folder.path / "test")
+        folder.begin(TrainConfig(output=folder.path), identity={})
+        assert (evaluation / "metrics.json").exists() == (name == "unfinished")
 
 
 def test_a_folder_that_cannot_be_read_is_named(settings, train_here, tmp_path, monkeypatch):

@@ -56,9 +56,9 @@ def test_a_run_resumes_in_its_own_precision_and_its_adapter_is_evaluated_in_the_
 def test_an_evaluation_resumes_in_its_own_precision(on_cpu, tmp_path, monkeypatch):
     ask, asked = Predictor.ask, []
 
-    def interrupted(self, rows, on_replies):
+    def interrupted(self, rows):
         asked.append((len(rows), self.engine.dtype))
-        ask(self, rows[:3], on_replies)
+        yield from ask(self, rows[:3])
         if len(rows) > 3:
             raise KeyboardInterrupt
 

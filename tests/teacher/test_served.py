@@ -24,7 +24,7 @@ def model_on(server, image_size=ServedModel.image_size, **connection):
 
 
 def ask(model, prompts, arrived):
-    ask_served(model, prompts, lambda index, reply: arrived.update({index: reply.completions[0].text}))
+    return ask_served(model, prompts, lambda index, reply: arrived.update({index: reply.completions[0].text}))
 
 
 def test_each_prompt_is_asked_once_and_greedily(server):
@@ -55,9 +55,11 @@ def test_silence_is_a_reply_and_a_row_that_fails_is_named_after_the_others(serve
     silence = {"choices": [{"message": {"content": ""}, "finish_reason": "stop"}]}
     server.behaviour = lambda body, number: (400, "Too long") if "Sum 2" in str(body) else silence
     arrived = {}
-    with pytest.raises(UserError, match="rows:2: HTTP 400: Too long"):
-        ask(model_on(server), PROMPTS, arrived)
+    assert ask(model_on(server), PROMPTS, arrived) == [("rows:2", "HTTP 400: Too long")]
     assert arrived == {0: "", 1: "", 3: ""}
+    server.behaviour = lambda body, number: (503, "Busy") if "Sum 2" in str(body) else silence
+    with pytest.raises(UserError, match="rows:2: HTTP 503: Busy"):
+        ask(model_on(server, retries=0), PROMPTS, arrived)
 
 
 def test_an_image_arrives_with_the_pixels_that_a_local_model_gets(server, tmp_path):

@@ -373,7 +373,7 @@ def test_after_a_kill_only_what_is_missing_is_asked_for(server, settings, capsys
     with subprocess.Popen([*RAFT_FAST, "sample", *flags(settings | {"concurrency": 1})], cwd=ROOT) as process:
         assert reached.wait(60)
         assert sample(settings) == 1
-        assert "being written by another" in capsys.readouterr().err
+        assert "in use by another" in capsys.readouterr().err
         process.kill()
     released.set()
     with settings["output"].with_name("traces.jsonl.completions").open("a") as journal:

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers as hf
@@ -58,6 +59,21 @@ def test_saving_twice_works_and_replaces_no_file_of_the_users(tiny_model):
     with pytest.raises(UserError, match=r"recipe\.yaml has changed"):
         trainer.save_model("saved")
     assert Path("saved/recipe.yaml").read_text() == "mine: 1"
+
+
+def test_what_goes_to_the_hub_holds_no_path_and_no_record_of_the_rows(tiny_model, tmp_path, monkeypatch):
+    data = tiny.write_rows(tmp_path, tiny.rows([[]] * 2))
+    trainer = trainer_of(tiny_model("llama"), data, {"startup_check": False})
+    trainer.save_model()
+    assert Path("out/trained_on.json").exists()
+    hub = mock.Mock()
+    monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)
+    trainer.push_to_hub()
+    pushed = Path(hub.upload_folder.call_args.kwargs["folder_path"])
+    assert {"task.json", "recipe.yaml", "adapter_config.json"} < {path.name for path in pushed.iterdir()}
+    assert not (pushed / "trained_on.json").exists()
+    for path in pushed.iterdir():
+        assert bytes(tmp_path.parent) not in path.read_bytes(), path
 
 
 def test_a_resumed_run_goes_on_as_its_checkpoint_was_trained(tiny_model):

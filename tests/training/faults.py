@@ -18,6 +18,13 @@ import psutil
 from raft_fast.store import checkpoints
 
 NOT_PERMITTED = 77
+_VERBS = {
+    "os.rename": "rename",
+    "os.remove": "remove",
+    "os.rmdir": "remove",
+    "os.mkdir": "make",
+    "os.truncate": "truncate",
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Fault:
 
         def hook(event, arguments):
             nonlocal count
-            verb = {"os.rename": "rename", "os.remove": "remove", "os.rmdir": "remove", "os.mkdir": "make"}.get(event)
+            verb = _VERBS.get(event)
             if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
                 verb = "write"
             if event == "os.rename" and str(arguments[1]).endswith(".jsonl"):  # a new file is renamed into place

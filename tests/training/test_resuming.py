@@ -17,18 +17,18 @@ from tests.training.victims import messages, outcome, recipe, run
 
 # Each strikes the run that resumes from the one before.
 KILLS = {
-    "before the folder says whose it is": Fault(r"rename \..*partial", kill),
-    "before it says which run may resume": Fault(r"rename \..*partial", kill, nth=2),
+    "before the folder says whose it is": Fault(r"rename \.unfinished", kill),
+    "before it holds its recipe": Fault(r"rename \.config", kill),
     "before the first checkpoint": Fault("write metrics", kill, nth=2),
     "with the first checkpoint all but in place": Fault(r"rename checkpoints/\.step-2", kill),
-    "in mid-file": Fault(r"make checkpoints/\.step-3\.partial", faults.die_in_mid_file),
+    "in mid-file": Fault(r"make checkpoints/\.step-3\.", faults.die_in_mid_file),
     "in validation": Fault("write predictions/step", kill),
-    "while the folder is wound back": Fault("write metrics", kill),
+    "while the folder is wound back": Fault("truncate validation_metrics", kill),
     "while an old checkpoint is removed": Fault(r"remove .*\.json$", kill, nth=2),
-    "between the old best and the new": Fault(r"rename \.best\.partial", kill),
-    "in a late epoch, with a best newer than the checkpoint": Fault("write metrics", kill, nth=3),
+    "between the old best and the new": Fault(r"rename best/\.new.*/adapter_model", kill),
+    "in a late epoch, with a best newer than the checkpoint": Fault("write metrics", kill),
     "after the last step": Fault(r"make checkpoints/\.step-8", kill),
-    "while the adapter is written": Fault(r"write \.adapter\.partial/\.raft-fast-manifest", kill),
+    "while the adapter is written": Fault(r"write \.adapter\..*partial/\.raft-fast-manifest", kill),
 }
 
 
@@ -189,7 +189,7 @@ def test_moved_data_a_torn_line_and_overwrite_do_not_hinder_resuming(killed, unb
 def test_a_setting_that_is_newer_than_the_run_counts_as_its_default(killed):
     record = json.loads((path := killed["output"] / "unfinished.json").read_text())
     del record["settings"]["weight_decay"]
-    OUTPUTS.write(path, json.dumps(record).encode())
+    OUTPUTS.commit({path: json.dumps(record).encode()})
     assert "--weight-decay was 0.0, and is now 0.5" in run(killed | {"weight_decay": 0.5})[1]
     assert "after step 4 of 8" in finish(killed)
 

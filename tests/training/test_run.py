@@ -168,7 +168,7 @@ def test_the_startup_check_stops_a_wrong_fast_path(settings, train_here, monkeyp
         monkeypatch.setattr(QwenVL, "positions", Family.positions)
     with pytest.raises(UserError, match=r"differs from the model's own forward pass.*rows\.jsonl:1.*--sharing none"):
         train_here(**settings | {"precision": precision, "attention": "sdpa"})
-    assert [path.name for path in settings["output"].iterdir()] == [".lock"]
+    assert not any(settings["output"].iterdir())
 
 
 @pytest.mark.gpu

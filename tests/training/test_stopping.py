@@ -145,7 +145,7 @@ def test_a_loss_that_is_not_finite_names_its_row_and_spares_the_weights(settings
     config = TrainConfig(**settings | {"model": str(model)})
     guilty = global_batch(read_inputs(config).training, 3, config)[1].example  # the second rank's
     tiny.write_rows(tmp_path, [row | {"question": "~"} if row["id"] == guilty.id else row for row in rows])
-    status, output = run(settings, n_ranks=2, switches=["--no-startup-check"])
+    status, output = run(settings, n_ranks=2)
     [message] = messages(output)
     assert status == 1 and "step 3" in message and "not finite" in message
     assert message.endswith(f"Rows: {guilty.source}")
@@ -161,7 +161,7 @@ def test_a_gradient_that_overflows_under_a_finite_loss_stops_the_run(settings, t
     weights = load_file(adapter / "adapter_model.safetensors")
     weights = {name: torch.full_like(value, 1e38 if "lora_B" in name else 0.0) for name, value in weights.items()}
     save_file(weights, adapter / "adapter_model.safetensors")
-    status, output = run(settings | mode | {"adapter": adapter, "save_every": 1})
+    status, output = run(settings | mode | {"adapter": adapter, "save_every": 1}, check=True)
     [message] = messages(output)
     assert status == 1 and "check passed" in output
     assert "step 1" in message and "not finite" in message and "rows.jsonl:" in message

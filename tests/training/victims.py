@@ -18,6 +18,7 @@ from types import SimpleNamespace
 import psutil
 
 from raft_fast.cli import run_command
+from raft_fast.engine import launcher
 from raft_fast.store.files import checksum
 from reference import tiny
 from tests.launching import flags, free_port, read_lines
@@ -55,13 +56,15 @@ def _fork_in_place_of_popen(module, target):
 
 
 def _deepspeed(arguments, folder, faults, n_ranks):
-    """The `deepspeed` command itself, but it forks the node's launcher, and that forks the ranks."""
+    """The `deepspeed` command itself, but it forks the node's launcher, that forks the ranks, and all poll faster."""
     from deepspeed.launcher import launch, runner
 
     def node(command, _):
         sys.argv = command[3:]
         launch.main()
 
+    launch.time = runner.time = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(seconds / 20)})
+    launcher._POLL_SECONDS = 0.05
     _fork_in_place_of_popen(runner, node)
     _fork_in_place_of_popen(launch, lambda command, environment: _rank(command[3:], folder, faults, environment))
     address = {"master_addr": "127.0.0.1", "master_port": free_port(), "hostfile": folder / "none"}
@@ -102,11 +105,11 @@ def _is_alive(group):
 class Victim:
     """A run that has been started; with `n_ranks`, under the launcher. `around` makes a context to run it in."""
 
-    def __init__(self, settings, *faults, n_ranks=0, switches=(), around=None):
+    def __init__(self, settings, *faults, n_ranks=0, switches=(), around=None, check=False):
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
         self._log.touch()
-        arguments = [*flags(settings), *switches]
+        arguments = [*flags(settings), *switches, "--startup-check" if check else "--no-startup-check"]
         self.process = _WARM.Process(
             target=_job, args=(arguments, settings["output"], faults, n_ranks, self._log, around)
         )
@@ -122,6 +125,14 @@ class Victim:
                 os.killpg(self.process.pid, signal.SIGKILL)
         with self._scratch:
             return self.process.exitcode, self._log.read_text(errors="replace")
+
+
+def in_warm_process(function, *arguments):
+    """Calls it in a process of its own, and returns that one's exit status."""
+    process = _WARM.Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    return process.exitcode
 
 
 def run(settings, *faults, **options):
@@ -148,6 +159,8 @@ def outcome(folder):
     """Every name in a finished run's folder, and all that it holds but times and paths."""
     found = {}
     for path in folder.rglob("*"):
+        if path.name == ".lock":  # only a kill leaves it
+            continue
         name = str(path.relative_to(folder))
         if path.name.endswith("metrics.jsonl"):
             kept = "step", "loss", "sft_loss", "rda", "lr", "grad_norm", "accuracy", "reasoning_share"

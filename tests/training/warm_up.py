@@ -2,12 +2,18 @@
 
 import gc
 import os
+from contextlib import suppress
 from importlib import import_module
 
-os.environ |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+os.environ |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
 for module in (
     "raft_fast.training.loop",
     "raft_fast.commands.train",
+    "raft_fast.engine.start",
+    "raft_fast.evaluation.predictions",
+    "raft_fast.store.checkpoints",
+    "deepspeed.runtime.zero.stage3",
+    "scipy.stats",
     "deepspeed.launcher.launch",
     "deepspeed.launcher.runner",
     "torch._inductor.compile_fx",
@@ -20,6 +26,9 @@ for module in (
     "tests.training.faults",
 ):
     import_module(module)
+with suppress(ImportError):
+    import_module("bitsandbytes")  # peft imports it if it is there
+import_module("raft_fast.families").packed_families()
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("qwen2")
 import_module("raft_fast.cli").parse("train", [])
 gc.freeze()  # or each victim's collector would copy all these pages

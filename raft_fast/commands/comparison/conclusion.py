@@ -15,6 +15,7 @@ from raft_fast.reporting.verdict import UNTRAINED, Outcome, Record, compare_outc
 from raft_fast.reporting.verdict_page import advice, opening_page
 from raft_fast.reporting.writing import write_report
 from raft_fast.serving.servers import serving_commands
+from raft_fast.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,9 @@ def conclude(config: CompareConfig, rows: Rows, jobs: Sequence[Job]) -> Record:
     groups = {row.id: number for row, number in zip(test, group_numbers(test), strict=True)}
     results = compare_outcomes(_outcomes(config, jobs), candidates, config.batch_size, groups)
     trained = trained_weights(training_config(config, methods[results["recommended"]], config.seed))
+    for job in jobs:
+        if job.trains:
+            RunFolder(job.output).point_to_model(config.model)  # it may have moved since that run
     results["trained"] = str(trained)
     results["training_rows"] = len(rows.splits["train"])
     results["warnings"] = rows.warnings

@@ -1,6 +1,5 @@
 """A comparison's folder: its rows, and the record of which results are finished and of what made them."""
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,32 +7,26 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from raft_fast import judge
 from raft_fast.batch.task import TemplateOptions
 from raft_fast.commands.comparison.jobs import Job
 from raft_fast.commands.comparison.rows import Rows, StoredSplit
 from raft_fast.commands.comparison.settings import CompareConfig, trained_weights
 from raft_fast.commands.settings import with_actual_precision
-from raft_fast.config import TrainConfig
-from raft_fast.data.canonical import write_examples
+from raft_fast.config import Affects, TrainConfig
+from raft_fast.data.canonical import portable_rows
 from raft_fast.errors import UserError
-from raft_fast.evaluation.trained_on import digest
+from raft_fast.evaluation.settings import fingerprint_of_verdicts
 from raft_fast.reporting.results import read_lines
 from raft_fast.store import fingerprints
-from raft_fast.store.files import cached_checksum, check_writable
+from raft_fast.store.files import cached_checksum, check_writable, json_file, json_lines
+from raft_fast.store.migration import upgraded
 from raft_fast.store.outputs import Outputs
 from raft_fast.store.recipes import FORMAT_VERSION
-from raft_fast.store.run_folder import run_identity
 
 logger = logging.getLogger(__name__)
 
 OUTPUTS = Outputs("compare")
 _SPLITS = "train", "validation", "test"
-# These say which runs there are and which rows they get. The training rows themselves are compared.
-_CHOOSE_JOBS = {"seed", "seeds", "beta", "betas", "objectives", "likelihoods"}
-_CHOOSE_ROWS = {"test_data", "test_share", "eval_data", "validation_share"}
-# A change of these needs new evaluations and no new training, unless they pick each run's best adapter.
-_JUDGING = {"matcher", "matcher_checksum", "max_new_tokens"}
 _BETAS_DO_NOT_ADD = (
     "Without --eval-data, several betas hold validation rows out of --data and a single beta does not, so the training "
     "rows would change. Betas add to a comparison that was begun with --eval-data, or with several betas.\n"
@@ -95,11 +88,6 @@ def _checksums_of_weights(run: TrainConfig) -> dict[str, str]:
     return _checksums(sorted(trained_weights(run).glob("*.safetensors")))
 
 
-def _checksum_of_judge() -> str:
-    """The built-in judge decides what is right as a user's matcher does, and it changes between releases."""
-    return digest(_checksums(sorted(Path(judge.__file__).parent.glob("*.py"))))
-
-
 class ComparisonFolder:
     """Only the first rank changes it, under the folder's lock."""
 
@@ -109,14 +97,16 @@ class ComparisonFolder:
         self._config = config
         self._rows = rows
         self._checksums = {split: fingerprints.of_rows(of_split) for split, of_split in rows.splits.items()}
-        training = rows.splits["train"]
-        identity = run_identity(config.in_steps(len(training)), training, rows.splits["validation"])
-        self._judging = {name: identity.get(name) for name in ("matcher_checksum", "max_new_tokens")}
-        self._judging["judge_checksum"] = _checksum_of_judge()
-        may_change = _CHOOSE_JOBS | _CHOOSE_ROWS
-        if not config.eval_every:
-            may_change |= _JUDGING
-        settings = {name: value for name, value in identity.items() if name not in may_change}
+        verdicts = fingerprint_of_verdicts(config)
+        self._judging = {name: verdicts.get(name) for name in ("matcher_checksum", "judge_checksum")}
+        self._judging["max_new_tokens"] = config.max_new_tokens
+
+        shared = Affects.MODEL | Affects.TRAINING | Affects.VALIDATION
+        if config.eval_every:  # these then pick each run's best adapter. Otherwise they only need new evaluations.
+            shared |= Affects.REPLIES | Affects.VERDICTS
+        names = [name for name in config.affecting(shared) if name not in ("seed", "beta")]  # each run has its own
+        settings = fingerprints.fingerprint(config.in_steps(len(rows.splits["train"])), names)
+        settings["data"] = self._checksums["train"]
         if config.eval_every:
             settings["eval_data"] = self._checksums["validation"]
         self._record = Record(
@@ -131,7 +121,8 @@ class ComparisonFolder:
         self._record.finished = {}
         if stored is None:
             return False
-        changes = fingerprints.changes(stored.settings, self._record.settings)
+        then = upgraded(stored.settings, self._config.model, self._config.adapter)
+        changes = fingerprints.changes(then, self._record.settings)
         if not changes:
             self._record.finished = dict(stored.finished)
             self._record.has_older_split = stored.has_older_split
@@ -153,19 +144,23 @@ class ComparisonFolder:
         return had_validation != self._config.needs_validation
 
     def claim(self) -> None:
-        """Writes the rows and the record. A report that is about other settings goes."""
+        """Writes the record and the rows, and deletes a stale report."""
         folder = self._config.output
-        if not self.continues(read_record(self._config)):
-            report = [folder / "report.md", folder / "results.csv", *folder.glob("*.png")]
-            OUTPUTS.remove(*filter(OUTPUTS.wrote, report))
+        is_continued = self.continues(read_record(self._config))
+        contents: dict[Path, bytes | None] = {_record_path(self._config): self._record_file()}
         for split, rows in self._rows.splits.items():
-            with OUTPUTS.replacing(self._config.rows_file(split)) as partial:
-                write_examples(partial, rows)
-        self._save()  # last, since an earlier release's rows are known as ours by its record
+            path = self._config.rows_file(split)
+            contents[path] = json_lines(portable_rows(rows, path.parent))
+        if not is_continued:
+            report = [folder / "report.md", folder / "results.csv", *folder.glob("*.png")]
+            contents |= dict.fromkeys(filter(OUTPUTS.wrote, report))
+        OUTPUTS.commit(contents)
+
+    def _record_file(self) -> bytes:
+        return json_file(self._record.model_dump(mode="json", exclude_none=True))
 
     def _save(self) -> None:
-        content = json.dumps(self._record.model_dump(mode="json", exclude_none=True), indent=2)
-        OUTPUTS.write(_record_path(self._config), f"{content}\n".encode())
+        OUTPUTS.commit({_record_path(self._config): self._record_file()})
 
     def name_of(self, job: Job) -> str:
         return job.output.relative_to(self._config.output).as_posix()

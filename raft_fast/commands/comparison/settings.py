@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from raft_fast.config import DataConfig, DataPaths, ObjectiveName, TrainConfig, unused_settings
+from raft_fast.config import Affects, DataConfig, DataPaths, ObjectiveName, TrainConfig, unused_settings
 from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.store.recipes import answers_with_reasoning
 from raft_fast.store.run_folder import RunFolder
+from raft_fast.store.trained import answers_with_reasoning
 
 _BETAS = 0.001, 0.1, 1.0
 _HELD_OUT_SHARE = 0.2
@@ -25,6 +25,9 @@ class CompareConfig(TrainConfig):
     """
 
     not_from_recipe: ClassVar[tuple[str, ...]] = ("beta", "output")  # a recipe is of one run
+    affects = (
+        Affects.NOTHING
+    )  # its own settings say which jobs there are and which rows they get; each job has a record
 
     output: Path = Path("runs/compare")
     """The folder for the report, the rows and the runs. If it holds this comparison, only what is missing is done."""

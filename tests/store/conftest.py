@@ -1,0 +1,1 @@
+from tests.teacher.conftest import server  # noqa: F401
