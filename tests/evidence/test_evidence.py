@@ -43,7 +43,7 @@ def test_a_comparison_goes_from_photos_to_a_verdict(rehearse, tiny_model, tmp_pa
 
     monkeypatch.setattr("raft_fast.commands.sample._teacher", lambda *arguments: Obliging())
     monkeypatch.setattr("raft_fast.reporting.plots.make_plots", lambda *results: {})
-    monkeypatch.setattr("raft_fast.commands.eval._write_confusion", lambda *arguments: None)
+    monkeypatch.setattr("raft_fast.commands.eval._confusion_plot", lambda *arguments: {})
     names = "train/red/1", "train/red/2", "train/blue/1", "test/red/1", "test/blue/1"
     for seed, path in enumerate(tmp_path / "photos" / f"{name}.png" for name in names):
         path.parent.mkdir(parents=True, exist_ok=True)
