@@ -57,6 +57,11 @@ def test_several_files_are_all_read_and_replace_the_recipes(tmp_path, given):
     assert (config.data, config.steps) == ((Path("a"), Path("b")), 2)
 
 
+def test_any_flag_of_several_values_may_be_repeated():
+    config = parse("--data", "a", "--lora-targets", "q_proj", "--lora-targets", "v_proj")
+    assert config.lora_targets == ("q_proj", "v_proj")
+
+
 def test_a_saved_configuration_is_a_recipe(tmp_path):
     config = TrainConfig(data=tmp_path, output=tmp_path, instruction="é: no", lora_targets=["q_proj"], lr=1e-5)
     write_recipe(config, tmp_path / "config.yaml")

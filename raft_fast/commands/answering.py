@@ -1,7 +1,7 @@
 """What `eval` and `predict` share: getting a reply to every row, from a local model or a server, through a journal."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -104,11 +104,10 @@ class _Replies:
         self._journal.add({"key": key, "precision": precision, "reply": asdict(new[key])} for key in new)
         self._replies |= new
 
-    def with_repeats(self, refused: Sequence[BadRow]) -> list[BadRow]:
-        """Returns the refused rows, and the rows that were not sent because they make the same request."""
-        causes = dict(refused)
-        by_key = {key: causes[row.source] for row, key in self._keys.items() if row.source in causes}
-        return [BadRow(row.source, by_key[key]) for row, key in self._keys.items() if key not in self._replies]
+    def bad_rows(self, refusals: Mapping[Example, str]) -> list[BadRow]:
+        """Returns the rows that were refused, and the others that make the same requests."""
+        causes = {self._keys[row]: cause for row, cause in refusals.items()}
+        return [BadRow(row.source, causes[key]) for row, key in self._keys.items() if key in causes]
 
     def answers(self) -> Answers:
         rows = [row for row, key in self._keys.items() if key in self._replies]
@@ -177,7 +176,11 @@ def served_answers(config: EvalConfig, task: Task | None, rows: list[Example], p
                     replies.add([row], [reply])
                     progress.update()
 
-                refused = predictor.ask(missing, keep)
-            reading = ReadResult(describe_paths(config.data), replies.answers().rows, replies.with_repeats(refused))
+                refusals = predictor.ask(missing, keep)
+            reading = ReadResult(describe_paths(config.data), replies.answers().rows, replies.bad_rows(refusals))
             report_bad_rows([reading], config.skip_bad_rows)
-        yield replies.answers()
+        answers = replies.answers()
+        n_filtered = sum(reply.is_filtered for reply in answers.replies)
+        if n_filtered:
+            logger.warning("warning: the server withheld all or part of %d replies, marked `filtered`", n_filtered)
+        yield answers

@@ -67,21 +67,15 @@ class Comparison:
 def _rows_and_folder(config: CompareConfig) -> tuple[Rows, ComparisonFolder]:
     """Reads the rows as the stored comparison did, if these settings go on with it."""
     stored = read_record(config)
-    if stored is None or (stored.template.date is None and not stored.has_older_split):
-        rows = read_splits(config)
+    if stored:
+        rows = read_splits(config, stored.template, stored_split(config) if stored.has_older_split else None)
         folder = ComparisonFolder(config, rows)
-        folder.continues(stored)
-        return rows, folder
-
-    split = stored_split(config) if stored.has_older_split else None
-    rows = read_splits(config, stored.template, split)
-    folder = ComparisonFolder(config, rows)
-    if not folder.continues(stored):
-        rows = read_splits(config)
-        return rows, ComparisonFolder(config, rows)
-    if split:
-        logger.info("%s was begun by an earlier release, and keeps its split", config.output)
-    return rows, folder
+        if folder.continues(stored):
+            if stored.has_older_split:
+                logger.info("%s was begun by an earlier release, and keeps its split", config.output)
+            return rows, folder
+    rows = read_splits(config)
+    return rows, ComparisonFolder(config, rows)
 
 
 def read_comparison(config: CompareConfig) -> Comparison:

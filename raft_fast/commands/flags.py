@@ -1,26 +1,32 @@
 """Reads a command's flags, and shows its --help by section."""
 
 import dataclasses
-import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Annotated, Any
 
 import tyro
 
 from raft_fast.config import Settings
 
-_LISTS = "--data", "--test-data", "--columns", "--betas", "--objectives", "--choices", "--evaluations"
+
+def _list_flags(kind: type[Settings]) -> set[str]:
+    """Returns the flags that take several values."""
+    flags = set()
+    for name, schema in kind.model_json_schema()["properties"].items():
+        if any(option.get("type") == "array" for option in schema.get("anyOf", [schema])):
+            flags.add("--" + name.replace("_", "-"))
+    return flags
 
 
-def _with_repeats_joined(arguments: Sequence[str]) -> list[str]:
+def _with_repeats_joined(arguments: Sequence[str], list_flags: Container[str]) -> list[str]:
     """`--data a --data b` becomes `--data a b`. The parser would keep only the last."""
     others: list[str] = []
     lists: dict[str, list[str]] = {}
     current = others
     for argument in arguments:
         flag, equals, value = argument.partition("=")
-        if flag in _LISTS:
+        if flag in list_flags:
             current = lists.setdefault(flag, [flag])
             if equals:
                 current.append(value)
@@ -35,18 +41,13 @@ def _with_repeats_joined(arguments: Sequence[str]) -> list[str]:
 
 def given_flags(kind: type[Settings], arguments: Sequence[str], program: str) -> dict[str, Any]:
     """Returns {setting: value} of those that the arguments give. Exits with a message if one is wrong."""
-    config = tyro.cli(kind, prog=program, args=_with_repeats_joined(arguments))
+    config = tyro.cli(kind, prog=program, args=_with_repeats_joined(arguments, _list_flags(kind)))
     named = set()
     for argument in arguments:
         if argument.startswith("--"):
             name = argument[2:].partition("=")[0].replace("-", "_")
             named.update([name, name.removeprefix("no_")])
     return {name: value for name, value in config if name in named or value != kind.model_fields[name].default}
-
-
-def _section_of(kind: type[Settings], name: str) -> type:
-    """Returns the class that first declares that setting."""
-    return next(section for section in reversed(kind.__mro__) if name in inspect.get_annotations(section))
 
 
 def _group(kind: type[Settings], title: str, names: Sequence[str], description: str) -> tuple[str, Any]:
@@ -67,7 +68,7 @@ def show_help(kind: type[Settings], program: str, main_flags: Sequence[str]) -> 
     sections: dict[type, list[str]] = {kind: []}
     for name in kind.model_fields:
         if name not in main:
-            sections.setdefault(_section_of(kind, name), []).append(name)
+            sections.setdefault(kind.section_of(name), []).append(name)
 
     groups = [_group(kind, "main", main, ""), _group(kind, "more", sections.pop(kind), "")]
     for section, names in sections.items():

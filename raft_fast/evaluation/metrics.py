@@ -62,7 +62,7 @@ def summarise(predictions: Sequence[Mapping[str, Any]], generation_seconds: floa
     intervals = {}
     counts = {}
     for name, (field, value_of) in _METRICS.items():
-        values = [value_of(row) for row in predictions if field in row]
+        values = [value_of(row) for row in predictions if row.get(field) is not None]
         counts[name] = len(values)
         if values:
             means[name] = statistics.fmean(values)

@@ -18,13 +18,17 @@ _SPARE_ANSWER_TOKENS = 32
 @dataclass(frozen=True)
 class RowReply:
     text: str | None = None  # None with --no-generate
-    n_tokens: int = 0
+    n_tokens: int | None = 0  # None if a server does not say
     is_cut_off: bool = False
     seconds: float = 0.0  # this row's share of the time spent generating
     scores: dict[str, Any] = field(default_factory=dict)  # log-probabilities, under their names in a prediction
+    is_filtered: bool = False  # a server refused to answer, or its content filter ended the reply
 
     def fields(self) -> Prediction:
-        return {"output": self.text, "output_tokens": self.n_tokens, "cut_off": self.is_cut_off}
+        fields: Prediction = {"output": self.text, "output_tokens": self.n_tokens, "cut_off": self.is_cut_off}
+        if self.is_filtered:
+            fields["filtered"] = True
+        return fields
 
 
 def answer_limit(rows: Sequence[Example], length_of: Callable[[str], int]) -> int:

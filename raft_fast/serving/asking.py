@@ -11,14 +11,15 @@ from raft_fast.batch.chat import template_kwargs
 from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.task import Task
-from raft_fast.data.rows import BadRow
-from raft_fast.errors import loading
+from raft_fast.errors import loading, raise_problems
 from raft_fast.evaluation.replies import REASONING_TOKENS, RowReply, answer_limit
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.serving.saved import SavedModel
 from raft_fast.store.trained import trained_folder
-from raft_fast.teacher.prompts import Completion, Reply
-from raft_fast.teacher.served import ServedModel, ask_served, own_size
+from raft_fast.teacher.bodies import exact_image_url
+from raft_fast.teacher.dialect import Generation
+from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, Reply, Request
+from raft_fast.teacher.server import ServerTeacher
 
 ImageSize = Callable[[ImageFile], tuple[int, int]]
 OnReply = Callable[[Example, RowReply], object]
@@ -39,6 +40,10 @@ def _default_limit(rows: Sequence[Example], trained: Path | None, reasoning: boo
     return answer_limit(rows, lambda text: len(tokenizer.encode(text, add_special_tokens=False)))
 
 
+def _own_size(image: ImageFile) -> tuple[int, int]:
+    return image.width, image.height
+
+
 def _within_tokens(max_image_tokens: int, image: ImageFile) -> tuple[int, int]:
     scale = min(1.0, math.sqrt(max_image_tokens * _PIXELS_A_TOKEN / (image.width * image.height)))
     return max(1, int(image.width * scale)), max(1, int(image.height * scale))
@@ -51,70 +56,95 @@ def _image_size(config: EvalConfig, trained: Path | None) -> ImageSize:
         return functools.partial(_within_tokens, config.max_image_tokens)
     saved = SavedModel.read(trained)
     if not saved.needs_scaled_images:
-        return own_size  # the server's processor scales it
+        return _own_size  # the server's processor scales it
 
     from raft_fast.families import load_family
     from raft_fast.families.other import OtherVisionFamily
 
     model = str(saved.base_model if saved.lora else trained)
     family = load_family(model, config.max_image_tokens, config.trust_remote_code, trained if saved.lora else None)
-    return family.shown_size if isinstance(family, OtherVisionFamily) else own_size
+    return family.shown_size if isinstance(family, OtherVisionFamily) else _own_size
 
 
-def _was_still_thinking(completion: Completion) -> bool:
+def _was_still_thinking(reply: RowReply) -> bool:
     """A server gives a thought apart from the answer, inside it, or not at all."""
-    if completion.ending != "cut_off":
-        return False
-    return not completion.text or completion.text.startswith("<think>")
+    return reply.is_cut_off and (not reply.text or reply.text.startswith("<think>"))
+
+
+def _as_row_reply(reply: Reply, seconds: float) -> RowReply:
+    completion = reply.completions[0]
+    return RowReply(
+        completion.text,
+        reply.completion_tokens or None,
+        is_cut_off=completion.ending == "cut_off",
+        is_filtered=completion.ending == "refused",
+        seconds=seconds,
+    )
 
 
 class ServedPredictor:
-    """Gets a served model's replies. It loads no weights, and gets no likelihoods."""
+    """Gets one greedy reply to each row from a served model. It loads no weights, and gets no likelihoods."""
 
     def __init__(self, config: EvalConfig, task: Task, rows: Sequence[Example], has_answered_before: bool) -> None:
+        """`has_answered_before` says that an earlier run got replies, which shows that the model's name is right."""
         self._config = config
         self._task = task
         self._has_answered_before = has_answered_before
         trained = trained_folder(config)
-        self._model = ServedModel(
-            config,
-            config.model,
-            config.max_new_tokens or _default_limit(rows, trained, config.reasoning),
-            _image_size(config, trained) if any(row.images for row in rows) else own_size,
-            template_kwargs(task, config.reasoning),
-        )
+        self._limit = config.max_new_tokens or _default_limit(rows, trained, config.reasoning)
+        self._image_size = _image_size(config, trained) if any(row.images for row in rows) else _own_size
 
-    def ask(self, rows: Sequence[Example], on_reply: OnReply) -> list[BadRow]:
-        """Calls `on_reply` for each row, as its reply arrives. Returns the rows that the server refused.
+    def ask(self, rows: Sequence[Example], on_reply: OnReply) -> dict[Example, str]:
+        """Calls `on_reply` for each row, as its reply arrives. Returns {a row that the server refused: why}.
 
         A teacher may think before it answers. Under the default limit, it is then asked again with room for that.
         """
-        has_room = self._config.max_new_tokens is not None or self._model.max_new_tokens >= REASONING_TOKENS
-        still_thinking: list[Example] = []
-        refused = self._ask(self._model, rows, on_reply, None if has_room else still_thinking)
-        if still_thinking:
-            refused += self._ask(replace(self._model, max_new_tokens=REASONING_TOKENS), still_thinking, on_reply, None)
-        return refused
+        has_room = self._config.max_new_tokens is not None or self._limit >= REASONING_TOKENS
+        still_thinking = []
 
-    def _ask(
-        self, model: ServedModel, rows: Sequence[Example], on_reply: OnReply, still_thinking: list[Example] | None
-    ) -> list[BadRow]:
-        """A row whose reply is cut off in a thought goes to `still_thinking`, if that is given, and has no reply."""
+        def on_first_reply(row: Example, reply: RowReply) -> None:
+            if _was_still_thinking(reply) and not has_room:
+                still_thinking.append(row)
+            else:
+                on_reply(row, reply)
+
+        refusals = self._ask(rows, self._limit, on_first_reply)
+        if still_thinking:
+            refusals |= self._ask(still_thinking, REASONING_TOKENS, on_reply)
+        return refusals
+
+    def _image_url(self, image: ImageFile) -> str:
+        return exact_image_url(image, self._image_size(image))
+
+    def _ask(self, rows: Sequence[Example], limit: int, on_reply: OnReply) -> dict[Example, str]:
+        """Raises a UserError for the rows on which the server keeps failing, once it has answered the others."""
+        config = self._config
+        missing = {}
+        for index, row in enumerate(rows):
+            prompt = replace(row, question=self._task.user_text(row, config.reasoning), choices=())
+            missing[row] = Request(str(index), prompt, count=1, n_stored=0)
+        failures: dict[Example, Reply] = {}
         last_arrival = time.perf_counter()
 
-        def receive(index: int, reply: Reply) -> None:
+        def receive(request: Request, reply: Reply) -> None:
             nonlocal last_arrival
-            self._has_answered_before = True
-            completion = reply.completions[0]
-            if still_thinking is not None and _was_still_thinking(completion):
-                still_thinking.append(rows[index])
+            row = rows[int(request.key)]
+            if not reply.completions:
+                failures[row] = reply
                 return
+            del missing[row]
+            self._has_answered_before = True
             seconds = time.perf_counter() - last_arrival
             last_arrival += seconds
-            is_cut_off = completion.ending == "cut_off"
-            on_reply(rows[index], RowReply(completion.text, reply.completion_tokens, is_cut_off, seconds))
+            on_reply(row, _as_row_reply(reply, seconds))
 
-        prompts = []
-        for row in rows:
-            prompts.append(replace(row, question=self._task.user_text(row, self._config.reasoning), choices=()))
-        return ask_served(model, prompts, receive, self._has_answered_before)
+        switches = template_kwargs(self._task, config.reasoning)
+        generation = Generation(config.model, "--model", limit, template_kwargs=switches)
+        server = ServerTeacher(config, generation, self._image_url, self._has_answered_before)
+        for _ in range(MOST_FAILED_ROUNDS):
+            if missing:
+                server.answer(list(missing.values()), receive)
+        if not all(failures[row].is_refusal for row in missing):
+            problems = [f"{row.source}: {failures[row].failure}" for row in missing]
+            raise_problems([f"the server failed for {len(missing)} rows; the same command asks again", *problems])
+        return {row: failures[row].failure for row in missing}

@@ -5,6 +5,8 @@ command, the file's name and its checksum. A line is added before its file appea
 cannot leave a file of ours unrecorded, and several commands may write to one folder at once.
 """
 
+import functools
+import glob
 import hashlib
 import json
 import os
@@ -94,19 +96,18 @@ class Outputs:
 
     def knows(self, path: Path) -> bool:
         """Returns whether this command wrote a file of that name, which may have changed since."""
-        return bool(self._entries_for(path))
+        return path.is_file() and any(entry.names(path) for entry in self._entries(path.parent))
 
     def wrote(self, path: Path) -> bool:
         """Returns whether this command wrote that file, and it is unchanged."""
-        entries = self._entries_for(path)
-        checksums = {covers: _checksum(path, covers) for covers in {entry.covers for entry in entries}}
-        return any(entry.sha256 == checksums[entry.covers] for entry in entries)
+        return _is_recorded(path, self._entries(path.parent))
 
     def foreign_files(self, *paths: Path) -> list[Path]:
         """Returns the foreign files at or below these paths."""
+        entries_in = functools.cache(self._entries)
         foreign = []
         for path in paths:
-            foreign += [file for file in files_under(path) if not self.wrote(file)]
+            foreign += [file for file in files_under(path) if not _is_recorded(file, entries_in(file.parent))]
         return foreign
 
     def check_replaceable(self, *paths: Path, inputs: Iterable[Path] = ()) -> None:
@@ -218,27 +219,33 @@ class Outputs:
     def _recorded(self, folder: Path) -> list[_Entry]:
         return [entry for entry in _read_manifest(folder) if entry.command == self.command]
 
-    def _migrated(self, folder: Path) -> list[_Entry]:
-        """Returns entries for what this command left in a folder before there were manifests."""
+    def _entries(self, folder: Path) -> list[_Entry]:
+        """Returns the manifest's entries. A folder from before manifests has one for each file that is recognised."""
+        entries = self._recorded(folder)
+        if entries:
+            return entries
         names = written_before_manifests(folder, self.command)
-        return [self._entry(name, folder / name, "first line" if name in RUN_LOGS else "file") for name in names]
-
-    def _entries_for(self, path: Path) -> list[_Entry]:
-        if path.is_symlink() or not path.is_file():
-            return []
-        entries = self._recorded(path.parent)
-        if not entries and path.name in written_before_manifests(path.parent, self.command):
-            return [self._entry(path.name, path, "name")]
-        return [entry for entry in entries if entry.names(path)]
+        return [_Entry(self.command, glob.escape(name), "name", "") for name in names]
 
     def _record(self, folder: Path, *entries: _Entry) -> None:
         """Adds the entries. The first write to a folder from before manifests also records what was there."""
         folder.mkdir(parents=True, exist_ok=True)
         known = self._recorded(folder)
-        new = [] if known else self._migrated(folder)
+        new = []
+        if not known:
+            for name in written_before_manifests(folder, self.command):
+                new.append(self._entry(name, folder / name, "first line" if name in RUN_LOGS else "file"))
         new += [entry for entry in entries if entry not in known]
         if new:
             _add_to_manifest(folder, new)
+
+
+def _is_recorded(path: Path, entries: list[_Entry]) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    entries = [entry for entry in entries if entry.names(path)]
+    checksums = {covers: _checksum(path, covers) for covers in {entry.covers for entry in entries}}
+    return any(entry.sha256 == checksums[entry.covers] for entry in entries)
 
 
 def _is_same(path: Path, new: Path | None) -> bool:

@@ -7,7 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from PIL import ExifTags, Image
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from pydantic import BaseModel, ValidationError
 
 from raft_fast.batch.example import Example
@@ -25,6 +26,7 @@ def _data_url(content: bytes, kind: str) -> str:
 
 
 def _encode(image: Image.Image, kind: str) -> str:
+    image.info.clear()  # metadata may be private, and a colour profile would change the pixels on some servers
     content = io.BytesIO()
     image.save(content, kind, quality=95)
     return _data_url(content.getvalue(), kind)
@@ -41,24 +43,20 @@ def compact_image_url(file: ImageFile, max_image_tokens: int) -> str:
     return _encode(image, "jpeg" if is_jpeg else "png")
 
 
-def _plain_format(file: ImageFile) -> str | None:
-    """Returns "jpeg" or "png" if the file holds upright RGB, which every server decodes as we do; else None."""
+def _is_bare_jpeg(file: ImageFile) -> bool:
+    """Returns whether it is an RGB JPEG with no metadata, such as a GPS position, beside its JFIF header."""
     with open_image(file.path) as image:
-        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        if is_upright and image.mode == "RGB" and not image.has_transparency_data and image.format in ("JPEG", "PNG"):
-            return image.format.lower()
-    return None
+        if not isinstance(image, JpegImageFile) or image.mode != "RGB":
+            return False
+        return all(marker == "APP0" for marker, _ in image.applist)
 
 
 def exact_image_url(file: ImageFile, size: tuple[int, int]) -> str:
     """Returns the pixels that a local model would be given, at this width and height: the file itself, or a PNG."""
     image = load_image(file.path)
-    kind = _plain_format(file)
-    if kind and image.size == size:
-        return _data_url(file.path.read_bytes(), kind)
-    image = image.resize(size, Image.Resampling.BICUBIC)
-    image.info.clear()  # a colour profile or an orientation would change the pixels on some servers
-    return _encode(image, "png")
+    if image.size == size and _is_bare_jpeg(file):
+        return _data_url(file.path.read_bytes(), "jpeg")
+    return _encode(image.resize(size, Image.Resampling.BICUBIC), "png")
 
 
 def messages_of(prompt: Example, image_url: ImageUrl) -> list[dict[str, Any]]:
@@ -103,15 +101,17 @@ def _text_of(content: str | list[_Part] | None) -> str:
     return content or ""
 
 
-def _whole_text(message: _Message) -> str:
+def _whole_text(message: _Message, is_cut_off: bool) -> str:
     """Returns the content, after any thought that the server returned apart, which is put back in its tags."""
     thought = message.reasoning_content or message.reasoning or ""
     if not thought and isinstance(message.content, list):
         thought = "".join(_text_of(part.thinking) for part in message.content)
     text = _text_of(message.content).strip()
-    if thought.strip():
-        text = f"<think>\n{thought.strip()}\n</think>\n{text}"
-    return text.strip()
+    if not thought.strip():
+        return text
+    if is_cut_off and not text:  # the thought never ended, so it holds no answer
+        return f"<think>\n{thought.strip()}"
+    return f"<think>\n{thought.strip()}\n</think>\n{text}".strip()
 
 
 def _completion(fields: Any, keep_empty: bool) -> Completion | None:
@@ -122,7 +122,7 @@ def _completion(fields: Any, keep_empty: bool) -> Completion | None:
         return None
     if choice.error or choice.finish_reason in _ABORTED:
         return None
-    text = _whole_text(choice.message)
+    text = _whole_text(choice.message, choice.finish_reason == "length")
     if choice.message.refusal or choice.finish_reason == "content_filter":
         return Completion(text, "refused")
     if choice.finish_reason == "length":  # even if empty: a hidden thought may have used up the tokens

@@ -20,7 +20,7 @@ import httpx2
 from tqdm import tqdm
 
 from raft_fast.errors import UserError
-from raft_fast.teacher.bodies import status_in_body
+from raft_fast.teacher.bodies import read_reply, status_in_body
 from raft_fast.teacher.prompts import ConnectionSettings
 
 logger = logging.getLogger(__name__)
@@ -139,8 +139,10 @@ class Connection:
         status = status_in_body(text) if response.is_success else response.status_code
         if status == 500 and response.is_success:
             status = 502  # the gateway has taken the request, so it knows the model
+        if status != 200 or not read_reply(text, keep_empty=True).completions:
+            text = self._without_key(text)  # an error may quote the key; a model's own words stay as they are
         headers = response.headers
-        return Response(status, self._without_key(text), _seconds_to_wait(headers), "retry-after" in headers)
+        return Response(status, text, _seconds_to_wait(headers), "retry-after" in headers)
 
     async def check_reachable(self, client: httpx2.AsyncClient) -> None:
         """Raises a UserError unless the server responds in two tries. Any status will do: not all list their models."""

@@ -37,7 +37,7 @@ def prepare(tmp_path, rows, *flags):
 
 def as_released(path, rows):
     """Writes the rows without `verbatim` or `task_question`, and records the file as `sample`'s."""
-    Outputs("sample").write(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+    Outputs("sample").commit({path: "".join(json.dumps(row) + "\n" for row in rows).encode()})
     return path
 
 
