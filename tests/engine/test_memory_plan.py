@@ -45,12 +45,15 @@ def plan_for(estimate):
 @pytest.mark.parametrize(
     ("shape", "free_gb", "settings", "recomputed", "peak_gb"),
     [
+        ("cub", 84.3, {}, 0, 45.81),
         ("cub", 24.6, {}, 0, 22.66),
+        ("cub", 24.6, {"n_ranks": 2}, 0, 19.94),
+        ("large", 24.6, {}, 0, 23.65),
         ("cub", 24.6, {"quantize": "fp8"}, 0, 22.71),
         ("cub", 11.8, {"quantize": "nf4"}, 0, 10.65),
         ("cub", 11.8, {"quantize": "nf4", "train_vision": True}, 0, 10.84),
         ("large", 11.8, {"quantize": "nf4", "checkpointed_layers": 16}, 16, 11.02),
-        ("long", 24.6, {"checkpointed_layers": 25}, 25, 23.03),
+        ("long", 24.6, {"checkpointed_layers": 25}, 25, 22.85),
     ],
 )
 def test_the_plan_lies_just_above_the_allocators_peak(estimate, shape, free_gb, settings, recomputed, peak_gb):

@@ -21,7 +21,7 @@ _SCORE_BYTES = 20  # where attention scores are written out: a few copies of eac
 _MOST_KEPT_SCORES = 640  # of a token and head, by a CPU's attention in blocks
 _LOSS_BYTES = 16  # for each element of a token's hidden state
 # By ZeRO's stage, in float32: the weight, two moments and the gradient, and copies of the gradient in the step.
-_STATE_BYTES = {3: 18, 2: 28}
+_STATE_BYTES = {3: 18, 2: 24}
 _4BIT_BYTES = 0.5 + 4 / 64  # a weight, and a float32 scale for each block of 64
 _FP8_BYTES = 1
 

@@ -25,6 +25,7 @@ from raft_fast.model.generate import is_out_of_memory
 MOST_TOKENS = {"cuda": 8192, "cpu": 2048}  # in a micro-batch, for a model as wide as the 7B
 _7B_WIDTH = 3584
 _MOST_GROWTH = 16  # of that cap, for a narrower model
+_FILL = 0.85  # of the room that micro-batches take by choice. Their changing lengths fragment the rest
 _ADVISED_TOKENS = 2048  # the most that advice on saving memory names
 # A factor on the activations, for fragmentation; and a GPU's bytes for the loss's tiles, cuBLAS, DeepSpeed and NCCL.
 _MARGIN_ALONE = 1.05, 0.4e9
@@ -150,7 +151,7 @@ def choose_plan(
     keeps_transposes = 0 < footprint.transpose_bytes <= room - fewest_tokens * token_bytes
     if keeps_transposes:
         room -= footprint.transpose_bytes
-    tokens = config.micro_batch_tokens or max(1, min(most_tokens, int(room / token_bytes)))
+    tokens = config.micro_batch_tokens or max(1, min(most_tokens, int(_FILL * room / token_bytes)))
     spare = room - _largest_micro_batch(tokens, n_examples, footprint.lengths) * token_bytes
     kept = _kept_parameters(config, footprint, spare) if is_sharded else 0
     spare -= kept * footprint.element_bytes
