@@ -398,8 +398,6 @@ def refuse_with_quantized(config: TrainConfig, weights: str) -> None:
         raise UserError(f"--shard-weights always does not work with {weights}: DeepSpeed cannot shard them")
     if config.offload == "all":
         raise UserError(f"--offload all does not work with {weights}: DeepSpeed cannot offload them")
-    if config.compile:
-        raise UserError(f"--compile does not work with {weights}: use --layer-kernels")
 
 
 def check_settings(config: TrainConfig) -> None:

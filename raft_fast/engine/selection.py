@@ -5,11 +5,16 @@ A failure on one rank counts for all, so all ranks choose alike.
 
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from raft_fast.config import Execution, TrainingExecution
+from raft_fast.batch.example import Example
+from raft_fast.batch.sampling import global_batch, replies_of
+from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.batch.tree import packed_length
+from raft_fast.config import Execution, TrainConfig, TrainingExecution
 from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.self_check import Trial, refusal
 from raft_fast.errors import UserError, error_line
@@ -22,6 +27,9 @@ Candidates = dict[str, list[str]]  # for each part, in the table's order
 
 _FLAGS = {"attention": "--attention", "loss": "--loss-backend", "layers": "--layer-kernels"}
 _USE_TRITON = "cublas", "triton", "liger", "compiled"
+_MEASURED_EXAMPLES = 8
+# Hidden values that a thread puts through the layers. Compiling takes about 20 s, and saves about 5 ns on each.
+_VALUES_THAT_REPAY_COMPILING = 1e10
 
 
 def _flag(part: str, name: str) -> str:
@@ -43,10 +51,24 @@ def _asked_for(config: Execution) -> dict[str, str]:
     return asked
 
 
-def _available(part: str, asked: str, family: Family, dtype: torch.dtype, ranks: Ranks) -> list[str]:
+def repays_compiling(config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example], ranks: Ranks) -> bool:
+    """Whether a run on a CPU that leaves `compile` open is long enough for it. The same holds when it resumes."""
+    if config.compile is not None or ranks.device.type != "cpu":
+        return False
+    draws = global_batch(rows, 1, config)[:_MEASURED_EXAMPLES]
+    sequences = []
+    for draw in draws:
+        sequences += encoder.answer_and_traces(draw.example, *replies_of(draw, config))
+    n_tokens = config.steps * config.batch_size * packed_length(sequences, config.sharing) / len(draws)
+    n_values = n_tokens * encoder.family.size("hidden_size", 1) * encoder.family.size("num_hidden_layers", 1)
+    n_threads = sum(ranks.gather(torch.get_num_threads()))
+    return n_values / n_threads >= _VALUES_THAT_REPAY_COMPILING
+
+
+def _available(part: str, asked: str, family: Family, dtype: torch.dtype, ranks: Ranks, may_compile: bool) -> list[str]:
     """Returns the part's kernels that can run on every rank, and logs why the faster ones cannot."""
     is_named = asked != "auto"
-    names = [asked] if is_named else [name for name in FAST_PATHS[part] if name != "compiled"]
+    names = [asked] if is_named else [name for name in FAST_PATHS[part] if may_compile or name != "compiled"]
     available = []
     by_reason = defaultdict(list)
     for name in names:
@@ -77,12 +99,14 @@ def _check_triton_starts() -> None:
         ) from None
 
 
-def find_candidates(config: Execution, family: Family, dtype: torch.dtype, ranks: Ranks) -> Candidates:
+def find_candidates(
+    config: Execution, family: Family, dtype: torch.dtype, ranks: Ranks, may_compile: bool = False
+) -> Candidates:
     """Returns the kernels that can run. One that the user has named is its part's only candidate, or an error."""
     candidates = {}
     for part, asked in _asked_for(config).items():
         if part == "loss" or not family.why_not_packed:
-            candidates[part] = _available(part, asked, family, dtype, ranks)
+            candidates[part] = _available(part, asked, family, dtype, ranks, may_compile)
         elif asked not in ("auto", "stock"):
             raise UserError(f"{_flag(part, asked)} needs a packed model, and {family.why_not_packed}")
     if ranks.device.type == "cuda" and any(names[0] in _USE_TRITON for names in candidates.values()):

@@ -16,7 +16,7 @@ from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory, h
 from raft_fast.engine.memory.planner import plan_inference, plan_training
 from raft_fast.engine.ranks import Ranks, release_memory
 from raft_fast.engine.resident import ResidentModel, Weights, changes_stock_weights
-from raft_fast.engine.selection import Candidates, choose_kernels, find_candidates
+from raft_fast.engine.selection import Candidates, choose_kernels, find_candidates, repays_compiling
 from raft_fast.engine.self_check import Trial, check_real_weights, warn_of_untrained_stop_token
 from raft_fast.engine.zero import FlatAdapter, ZeroModel, sharded_loading
 from raft_fast.errors import UserError
@@ -59,7 +59,8 @@ def start(
     resident.switch_to(weights, ranks.device)
 
     # Choose the kernels. Their trial's memory is free again when the weights load.
-    candidates = find_candidates(config, family, dtype, ranks)
+    may_compile = training is not None and repays_compiling(training, encoder, rows, ranks)
+    candidates = find_candidates(config, family, dtype, ranks, may_compile)
     workload = _workload(config, family, rows, candidates)
     kernels = resident.once(("kernels", workload), partial(_kernels, config, encoder, rows, candidates, ranks))
 

@@ -102,8 +102,6 @@ def _why_no_liger(family: Family, dtype: torch.dtype, device: torch.device, is_n
 
 
 def _why_no_compiler(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
-    if device.type != "cpu" and not is_named:
-        return "a GPU compiles only with --compile"
     compiler = os.environ.get("CXX", "g++")  # as torch.compile finds it
     if device.type == "cpu" and not shutil.which(compiler):
         return f"there is no C++ compiler, {compiler}"

@@ -1,6 +1,8 @@
 """Choosing the kernels. On a CPU, a GPU's candidates are stand-ins, or run in Triton's interpreter."""
 
 import logging
+import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -9,13 +11,14 @@ import torch
 
 from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import Execution, TrainConfig
-from raft_fast.engine.selection import choose_kernels, find_candidates
+from raft_fast.engine.selection import choose_kernels, find_candidates, repays_compiling
 from raft_fast.engine.self_check import Trial
 from raft_fast.errors import UserError
 from raft_fast.model import attention, fast_path
 from raft_fast.model.fast_path import Kernels
 from raft_kernels import mlp, rms_norm
 from reference import tiny
+from tests.launching import RAFT_FAST, flags, read_lines
 from tests.model.test_attention import MODULES, documented_flash_attn, family_with, use_stand_ins
 
 LAYERS = {"layers": ["triton", "liger", "stock"]}
@@ -134,6 +137,40 @@ def settings(tiny_model, tmp_path):
     data = tiny.write_rows(tmp_path, tiny.rows([[], ["c.png"]]))
     paths = {"model": str(tiny_model("qwen2_5_vl")[0]), "data": data, "output": tmp_path / "out"}
     return paths | {"steps": 2, "batch_size": 2, "precision": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("changed", "compiler", "expected"),
+    [
+        ({}, sys.executable, "torch"),
+        ({"steps": 10**9}, sys.executable, "compiled"),
+        ({"steps": 10**9}, "no-such-compiler", "torch"),
+        ({"steps": 10**9, "compile": False}, sys.executable, "torch"),
+        ({"steps": 10**9, "layer_kernels": "stock"}, sys.executable, "stock"),
+    ],
+)
+def test_a_cpu_compiles_only_a_long_run_and_with_a_compiler(settings, monkeypatch, changed, compiler, expected):
+    monkeypatch.setenv("CXX", compiler)
+    config, ranks = TrainConfig(**settings | changed), ranks_with()
+    inputs = read_inputs(config)
+    may_compile = repays_compiling(config, inputs.encoder, inputs.training, ranks)
+    assert find_candidates(config, inputs.encoder.family, torch.float32, ranks, may_compile)["layers"][0] == expected
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="this CPU has no native bfloat16")
+def test_a_cpu_with_bfloat16_takes_its_own_path_unasked_and_follows_float32(settings, train_here, tmp_path):
+    """In a process of its own, since the suite hides bfloat16 from oneDNN."""
+    train_here(**settings | {"output": tmp_path / "float32"})
+    del settings["precision"]
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "ALL", "CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run([*RAFT_FAST, "train", *flags(settings)], env=environment, capture_output=True, text=True)
+    log = run.stdout + run.stderr
+    assert run.returncode == 0 and "torch.bfloat16" in log and "attention: blocks" in log and "layers: torch" in log, (
+        log
+    )
+    steps = [read_lines(tmp_path / name / "metrics.jsonl") for name in ("out", "float32")]
+    for ours, exact in zip(*steps, strict=True):
+        assert (ours["loss"], ours["grad_norm"]) == pytest.approx((exact["loss"], exact["grad_norm"]), rel=0.02)
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def plain_gradients(plain, beta):
 @ON_CPU
 @pytest.mark.parametrize(
     ("family", "layers"),
-    [("qwen2_5_vl", "stock"), ("qwen2_5_vl", "triton"), ("gemma2", "triton"), ("phi3", "triton"), ("qwen3", "stock")],
+    [("qwen2_5_vl", "stock"), ("qwen2_5_vl", "triton"), ("gemma2", "triton"), ("phi3", "triton"), ("qwen3", "torch")],
 )
 def test_the_gradient_is_the_emulations(tiny_model, tmp_path, family, layers):
     folders = tiny_model(family)
@@ -72,7 +72,7 @@ def test_the_gradient_is_the_emulations(tiny_model, tmp_path, family, layers):
 
     def error(data):
         plain = PlainRaft(*folders, data)
-        emulate(plain.model, joins_products=layers == "triton")
+        emulate(plain.model, joins_products=layers != "stock")
         emulated, ours = plain_gradients(plain, 30.0), fast_step(folders, data, beta=30.0, **options)[1]
         return relative_error(flat(ours, emulated), flat(emulated, emulated))
 

@@ -138,7 +138,6 @@ def test_quantising_in_place_equals_loading_and_the_twin_computes_the_same(bnb, 
         ({"full_fine_tuning": True}, "--full-fine-tuning"),
         ({"shard_weights": "always"}, "--shard-weights always"),
         ({"offload": "all"}, "--offload all"),
-        ({"compile": True}, "--compile"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_read(tmp_path, train_here, change, flag):

@@ -124,7 +124,6 @@ def test_metrics_reach_tensorboard_and_weights_and_biases(settings, train_here, 
     [
         ({"objective": "dpo", "without": "positive"}, "--without does not apply to --objective dpo"),
         ({"objective": "cot", "negatives": 2}, "--negatives does not apply"),
-        ({"quantize": "fp8", "compile": True}, "--compile does not work with the 8-bit weights of --quantize fp8"),
         ({"eval_every": 2}, "needs --eval-data"),
         ({"full_fine_tuning": True, "lora_rank": 8}, "--lora-rank does not apply to --full-fine-tuning"),
     ],
