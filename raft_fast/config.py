@@ -8,6 +8,7 @@ import enum
 import inspect
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -64,6 +65,14 @@ class Settings(pydantic.BaseModel):
             if declared in parts:
                 names.append(name)
         return names
+
+    def refuse_if_set(self, names: Iterable[str], problem: str) -> None:
+        """Raises a UserError, "--FLAG `problem`", if any of these settings differs from its default."""
+        for name in names:
+            default = type(self).model_fields[name].default
+            if getattr(self, name) != default:
+                prefix = "--no-" if default is True else "--"
+                raise UserError(f"{prefix}{name.replace('_', '-')} {problem}")
 
     @pydantic.field_validator("*")
     @classmethod
@@ -385,11 +394,6 @@ def unused_settings(objective_name: str) -> list[str]:
     return unused
 
 
-def _refuse_if_set(config: TrainConfig, name: str, mode: str) -> None:
-    if getattr(config, name) != TrainConfig.model_fields[name].default:
-        raise UserError(f"--{name.replace('_', '-')} does not apply to {mode}")
-
-
 def refuse_with_quantized(config: TrainConfig, weights: str) -> None:
     """Refuses the settings that cannot work with quantised weights. `weights` names them in the message."""
     if config.full_fine_tuning:
@@ -402,11 +406,10 @@ def refuse_with_quantized(config: TrainConfig, weights: str) -> None:
 
 def check_settings(config: TrainConfig) -> None:
     """Refuses a setting that would have no effect, or that conflicts with another."""
-    for name in unused_settings(config.objective):
-        _refuse_if_set(config, name, f"--objective {config.objective}")
+    config.refuse_if_set(unused_settings(config.objective), f"does not apply to --objective {config.objective}")
     if config.full_fine_tuning:
-        for name in ("adapter", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets"):
-            _refuse_if_set(config, name, "--full-fine-tuning")
+        of_adapters = "adapter", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets"
+        config.refuse_if_set(of_adapters, "does not apply to --full-fine-tuning")
     if config.quantize != "none":
         bits = 8 if config.quantize == "fp8" else 4
         refuse_with_quantized(config, f"the {bits}-bit weights of --quantize {config.quantize}")

@@ -16,6 +16,7 @@ from raft_fast.reporting.results import Result, find_results
 from raft_fast.reporting.writing import write_report
 from raft_fast.store.files import check_writable
 from raft_fast.store.outputs import Outputs
+from raft_fast.store.recipes import portable_settings
 from raft_fast.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -39,13 +40,14 @@ def _with_training_rows(run: Result) -> Result:
 
 
 def _last_validations(runs: Sequence[Result], evaluations: Sequence[Result]) -> list[Result]:
-    """Returns what stands in the table for each finished run that was never evaluated."""
-    evaluated = {result.recipe.output for result in evaluations if result.recipe}
+    """Returns the last validation of each finished run that was never evaluated, as a result for the tables."""
+    evaluated = [portable_settings(result.recipe) for result in evaluations if result.recipe]
     results = []
     for run in runs:
         assert run.recipe
         validations = run.metrics["validation"]
-        if run.recipe.output not in evaluated and validations and validations[-1]["step"] == run.recipe.steps:
+        is_finished = validations and validations[-1]["step"] == run.recipe.steps
+        if is_finished and portable_settings(run.recipe) not in evaluated:
             results.append(replace(run, data=f"{run.data} (in training)", metrics=validations[-1]))
     return results
 

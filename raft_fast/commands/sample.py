@@ -174,9 +174,8 @@ def _log_summary(summary: dict[str, Any]) -> None:
 def _check_settings(config: SampleConfig) -> None:
     if config.base_url and config.quantize != "none":
         raise UserError("--quantize is for a local teacher; a server holds its model its own way")
-    for name in ("fill_template", "fill_k"):
-        if not config.fill_pairs and getattr(config, name) != SampleConfig.model_fields[name].default:
-            raise UserError(f"--{name.replace('_', '-')} needs --fill-pairs")
+    if not config.fill_pairs:
+        config.refuse_if_set(["fill_template", "fill_k"], "needs --fill-pairs")
 
 
 def _check_free(config: SampleConfig, journal: Path, summary: Path) -> None:

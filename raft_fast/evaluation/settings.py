@@ -1,6 +1,5 @@
 """The settings of `eval`, and what is stored of them with a result."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,20 +38,12 @@ class EvalConfig(ConnectionSettings, InferenceConfig, GenerationConfig, DataConf
     """Ask with the instruction, and take the answer from the end of the reasoning."""
 
 
-def _refuse_if_set(config: EvalConfig, names: Sequence[str], problem: str) -> None:
-    for name in names:
-        default = EvalConfig.model_fields[name].default
-        if getattr(config, name) != default:
-            flag = "--no-" if default is True else "--"
-            raise UserError(f"{flag}{name.replace('_', '-')} {problem}")
-
-
 def check_source(config: EvalConfig) -> None:
     """Refuses a server's flags for a local model, and the reverse."""
     if config.base_url is None:
-        _refuse_if_set(config, list(ConnectionSettings.model_fields), "needs --base-url")
+        config.refuse_if_set(ConnectionSettings.model_fields, "needs --base-url")
         return
-    _refuse_if_set(config, _LOCAL_ONLY, "is for a model that runs here; it does not apply to --base-url")
+    config.refuse_if_set(_LOCAL_ONLY, "is for a model that runs here; it does not apply to --base-url")
     if "model" not in config.model_fields_set:
         raise UserError("--base-url needs --model, the model's name on the server")
     if config.adapter and not config.adapter.is_dir():

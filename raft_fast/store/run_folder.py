@@ -137,7 +137,7 @@ class RunFolder:
         saved = [self.adapter, self.model, self.best, *map(self.checkpoint, self._checkpoint_steps())]
         return any(trained.measures(metrics, folder) for folder in saved if folder.is_dir())
 
-    def stored_settings(self) -> Fingerprint:
+    def _stored_identity(self) -> Fingerprint:
         """Returns the identity of the unfinished run, as it was stored."""
         try:
             record = json.loads(self.unfinished.read_bytes())
@@ -147,7 +147,7 @@ class RunFolder:
             raise UserError(f"{self.unfinished} cannot be read") from None
 
     def _check_is_same_run(self, config: TrainConfig, identity: Fingerprint) -> None:
-        stored = upgraded(self.stored_settings(), config.model, config.adapter)
+        stored = upgraded(self._stored_identity(), config.model, config.adapter)
         if stored.get("data") == identity["data"]:
             stored["unpaired"] = identity["unpaired"]  # it only chooses the rows
         changes = fingerprints.changes(stored, identity)

@@ -344,7 +344,10 @@ class RAFTTrainer(Trainer):
             config = self._collator.config.model_copy(update=self._origin)
             recipe = saving.recipe_of(config, self.model, self.args, self.state.max_steps or self.args.max_steps)
             rows = self.train_dataset if is_examples(self.train_dataset) else None
-            is_public = self.hub_model_id is not None  # set by `push_to_hub`, as an argument or as a call
+            # `push_to_hub`, as an argument or as a call, sets that id and uploads the output folder.
+            is_public = bool(self.hub_model_id) and folder.resolve().is_relative_to(
+                Path(self.args.output_dir).resolve()
+            )
             saving.save_description(folder, self._collator.encoder, recipe, rows, keep_card, is_public)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

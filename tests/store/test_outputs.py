@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from raft_fast.cli import run_command
 from raft_fast.errors import UserError
 from raft_fast.store.outputs import MANIFEST_NAME, Outputs
 
@@ -121,3 +122,21 @@ def test_at_no_moment_does_an_old_file_stand_beside_a_new_one_or_the_last_withou
         monkeypatch.setattr(Path, name, watching(getattr(Path, name)))
     OURS.commit(dict.fromkeys(paths, b"new"))
     assert seen == [["old"] * 2, ["old"], ["new"], ["new"] * 2, ["new"] * 3]
+
+
+def test_a_disk_that_fills_after_the_training_split_leaves_the_old_splits(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.csv").write_text("question,answer\n" + "".join(f"What is {n} + 1?,{n + 1}\n" for n in range(20)))
+    command = ["--data", "rows.csv", "--test", "10", "--output", "splits", "--overwrite"]
+    assert run_command("prepare", command) == 0
+    before = {path: path.read_bytes() for path in Path("splits").iterdir()}
+    write_bytes = Path.write_bytes
+
+    def filling_the_disk(path, content):
+        if "test.jsonl" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_bytes(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", filling_the_disk)
+    assert run_command("prepare", [*command, "--seed", "1"]) == 1
+    assert {path: path.read_bytes() for path in Path("splits").iterdir()} == before

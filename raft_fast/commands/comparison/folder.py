@@ -1,4 +1,4 @@
-"""A comparison's folder: its rows, and the record of which results are finished and of what made them."""
+"""A comparison's folder: its rows, and comparison.json, which has a fingerprint of each finished job."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -166,7 +166,7 @@ class ComparisonFolder:
         return job.output.relative_to(self._config.output).as_posix()
 
     def _fingerprint(self, job: Job) -> dict[str, Any]:
-        """Returns what makes the job's result, beside the shared settings, and checksums of the files that it left."""
+        """Returns what the job depends on beyond the shared settings, and the checksums of its output files."""
         found: dict[str, Any] = {"rows": self._checksums[job.split]}
         if job.run:
             found["weights"] = _checksums_of_weights(job.run)
@@ -190,7 +190,7 @@ class ComparisonFolder:
             self._record.finished[name] = now
             return True
         if stored != now:
-            logger.info("%s is done again: its files, or what made them, have changed", name)
+            logger.info("%s is done again: its inputs or its output files have changed", name)
         return stored == now
 
     def unfinished(self, jobs: Sequence[Job]) -> list[Job]:

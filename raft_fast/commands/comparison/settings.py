@@ -113,8 +113,8 @@ def check_comparable(config: CompareConfig) -> None:
         raise UserError("--label would give every method one name")
     if not config.generate:
         raise UserError("the verdict is about accuracy, which --no-generate leaves out")
-    if "simpo" not in config.objectives and config.simpo_gamma != TrainConfig().simpo_gamma:
-        raise UserError("--simpo-gamma needs --objectives simpo")
+    if "simpo" not in config.objectives:
+        config.refuse_if_set(["simpo_gamma"], "needs --objectives simpo")
     folders = {method.folder for method in methods_of(config)}
     if len(folders) < len(methods_of(config)):
         raise UserError("two of --betas agree in their first six digits, which name their runs")
