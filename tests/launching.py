@@ -38,22 +38,17 @@ def free_port():
 
 def launch(n_ranks, script, *arguments, on_cpu=True):
     """Runs DeepSpeed's launcher, and returns its exit status and output."""
-    launcher = [sys.executable, "-c", "from deepspeed.launcher.runner import main; main()"]
-    command = [
-        *launcher,
-        "--num_gpus",
-        n_ranks,
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        free_port(),
-        script,
-        *arguments,
-    ]
+    command = list(map(str, [script, *arguments]))
     paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | ({"DS_ACCELERATOR": "cpu"} if on_cpu else {})
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    if on_cpu:
+        from tests.training.victims import launch_on_cpu
+
+        return launch_on_cpu(n_ranks, command, environment | {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""})
+    launcher = [sys.executable, "-c", "from deepspeed.launcher.runner import main; main()"]
+    launcher += [f"--num_gpus={n_ranks}", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    with subprocess.Popen(list(map(str, command)), env=environment, **options) as process:
+    with subprocess.Popen([*launcher, *command], env=environment, **options) as process:
         try:
             output, _ = process.communicate(timeout=1500)
         except subprocess.TimeoutExpired:

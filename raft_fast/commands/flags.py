@@ -1,6 +1,7 @@
 """Reads a command's flags, and shows its --help by section."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Container, Sequence
 from typing import Annotated, Any
@@ -10,6 +11,7 @@ import tyro
 from raft_fast.config import Settings
 
 
+@functools.cache
 def _list_flags(kind: type[Settings]) -> set[str]:
     """Returns the flags that take several values."""
     flags = set()

@@ -40,8 +40,6 @@ CHANGED_IN_SAMPLE = {("--batch-size", "32"): "None"}
 def _run_commands(folder, commands, package):
     os.chdir(folder)
     os.environ["HF_HUB_OFFLINE"] = "1"
-    for descriptor in (1, 2):
-        os.dup2(os.open("printed", os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
     if package:
         sys.path.insert(0, str(package.parent))
         for name in [name for name in sys.modules if name.partition(".")[0] == "raft_fast"]:
@@ -52,8 +50,7 @@ def _run_commands(folder, commands, package):
 
 def run_apart(folder, *commands, package=None):
     """Each command starts with the exit status that it must have. Returns all that they printed."""
-    status = in_warm_process(_run_commands, folder, commands, package)
-    printed = (folder / "printed").read_text()
+    status, printed = in_warm_process(_run_commands, folder, commands, package)
     assert status == 0, printed
     return printed
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,7 +28,7 @@ _WARM = multiprocessing.get_context("forkserver")
 _WARM.set_forkserver_preload(["tests.training.warm_up", "deepspeed"])  # ranks know that command by its name
 
 
-def _rank(arguments, folder, faults, environment):
+def _rank(folder, faults, arguments, environment):
     os.environ.update(environment)
     for number, handler in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
         signal.signal(number, handler)
@@ -55,8 +56,11 @@ def _fork_in_place_of_popen(module, target):
     module.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": fork})
 
 
-def _deepspeed(arguments, folder, faults, n_ranks):
-    """The `deepspeed` command itself, but it forks the node's launcher, that forks the ranks, and all poll faster."""
+def _deepspeed(command, n_ranks, rank=None):
+    """The `deepspeed` command itself, but it forks the node's launcher, and all poll faster.
+
+    The launcher forks `rank(arguments, environment)` for each rank, or without that starts real processes.
+    """
     from deepspeed.launcher import launch, runner
 
     def node(command, _):
@@ -66,24 +70,36 @@ def _deepspeed(arguments, folder, faults, n_ranks):
     launch.time = runner.time = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(seconds / 20)})
     launcher._POLL_SECONDS = 0.05
     _fork_in_place_of_popen(runner, node)
-    _fork_in_place_of_popen(launch, lambda command, environment: _rank(command[3:], folder, faults, environment))
-    address = {"master_addr": "127.0.0.1", "master_port": free_port(), "hostfile": folder / "none"}
-    options = [f"--{name}={value}" for name, value in address.items()]
-    runner.main([*options, f"--num_gpus={n_ranks}", "--log_level=error", "train.py", *arguments])
+    if rank:
+        _fork_in_place_of_popen(launch, lambda command, environment: rank(command[3:], environment))
+    options = {"master_addr": "127.0.0.1", "master_port": free_port(), "hostfile": os.devnull, "num_gpus": n_ranks}
+    runner.main([*(f"--{name}={value}" for name, value in options.items()), "--log_level=error", *command])
 
 
-def _job(arguments, folder, faults, n_ranks, log, around):
+def _detach(log):
+    """Gives this process a group of its own, and sends its output to the log."""
     os.setsid()
     multiprocessing.set_start_method(None, force=True)
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.stdout.reconfigure(line_buffering=True)
     os.environ["TMPDIR"] = tempfile.tempdir = str(log.parent)
+
+
+def _job(log, arguments, folder, faults, n_ranks, around):
+    _detach(log)
+    rank = partial(_rank, folder, faults)
     with around() if around else nullcontext():
         if n_ranks:
-            _deepspeed(arguments, folder, faults, n_ranks)
+            _deepspeed(["train.py", *arguments], n_ranks, rank)
         else:
-            _rank(arguments, folder, faults, {})
+            rank(arguments, {})
+
+
+def _script(log, command, n_ranks, environment):
+    os.environ.update(environment)
+    _detach(log)
+    _deepspeed(command, n_ranks)
 
 
 def wait_until(condition):
@@ -102,23 +118,20 @@ def _is_alive(group):
     return False
 
 
-class Victim:
-    """A run that has been started; with `n_ranks`, under the launcher. `around` makes a context to run it in."""
+class _Job:
+    """A process that runs `target(log, *arguments)`."""
 
-    def __init__(self, settings, *faults, n_ranks=0, switches=(), around=None, check=False):
+    def __init__(self, target, *arguments):
         self._scratch = tempfile.TemporaryDirectory()
         self._log = Path(self._scratch.name, "log")
         self._log.touch()
-        arguments = [*flags(settings), *switches, "--startup-check" if check else "--no-startup-check"]
-        self.process = _WARM.Process(
-            target=_job, args=(arguments, settings["output"], faults, n_ranks, self._log, around)
-        )
+        self.process = _WARM.Process(target=target, args=(self._log, *arguments))
         self.process.start()
 
     def wait(self):
         """Its exit status and output, once all its processes have ended."""
         try:
-            self.process.join(300)
+            self.process.join(1500)
             wait_until(lambda: not _is_alive(self.process.pid))
         finally:
             with suppress(ProcessLookupError):
@@ -127,12 +140,27 @@ class Victim:
             return self.process.exitcode, self._log.read_text(errors="replace")
 
 
+class Victim(_Job):
+    """A run that has been started; with `n_ranks`, under the launcher. `around` makes a context to run it in."""
+
+    def __init__(self, settings, *faults, n_ranks=0, switches=(), around=None, check=False):
+        arguments = [*flags(settings), *switches, "--startup-check" if check else "--no-startup-check"]
+        super().__init__(_job, arguments, settings["output"], faults, n_ranks, around)
+
+
+def launch_on_cpu(n_ranks, command, environment):
+    """Runs a script under DeepSpeed's launcher. Only the ranks import their libraries anew."""
+    return _Job(_script, command, n_ranks, environment).wait()
+
+
+def _calling(log, function, arguments):
+    _detach(log)
+    function(*arguments)
+
+
 def in_warm_process(function, *arguments):
-    """Calls it in a process of its own, and returns that one's exit status."""
-    process = _WARM.Process(target=function, args=arguments)
-    process.start()
-    process.join()
-    return process.exitcode
+    """Calls it in a process of its own, and returns that one's exit status and output."""
+    return _Job(_calling, function, arguments).wait()
 
 
 def run(settings, *faults, **options):
