@@ -1,4 +1,4 @@
-"""Resolves and checks a command's settings, for the command line and for `api` alike."""
+"""Resolves a command's settings, for the command line and for `api` alike."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from raft_fast.config import InferenceConfig, ModelConfig, TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.store import recipes, trained
-from raft_fast.store.fingerprints import auto_precision
+from raft_fast.store.fingerprints import auto_precision, without_paths
 from raft_fast.store.migration import stored_precision
 from raft_fast.store.recipes import Config
 from raft_fast.store.run_folder import RunFolder
@@ -119,10 +119,12 @@ def _started_with(config: TrainConfig) -> Values:
 
 
 def _is_same_command(config: TrainConfig, stored: Values) -> bool:
+    """Compares the settings that are known before the rows are read. Files may have moved, so paths do not count."""
     now = recipes.portable_settings(config)
     unknown_yet = {"unpaired", "data", "eval_data", "adapter", "epochs"}  # stored as checksums, or as steps
     if config.epochs is not None:
         unknown_yet.add("steps")
     if config.precision == "auto":
         unknown_yet.add("precision")
-    return all(now[name] == stored[name] for name in now.keys() & stored.keys() - unknown_yet)
+    names = now.keys() & without_paths(stored).keys() - unknown_yet
+    return all(now[name] == stored[name] for name in names)

@@ -173,7 +173,7 @@ def fingerprint(config: ModelConfig, names: Iterable[str]) -> Fingerprint:
     return found
 
 
-def without_paths(found: Fingerprint) -> Fingerprint:
+def without_paths(found: Mapping[str, Any]) -> Fingerprint:
     """Returns the fingerprint without the names of the files whose checksums it has."""
     return {name: value for name, value in found.items() if f"{name}_checksum" not in found}
 

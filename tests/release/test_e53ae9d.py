@@ -39,7 +39,8 @@ def assert_same_predictions(path, name):
 def test_a_checkpoint_resumes_in_float32(root, run, name):
     command = f"{TRAIN[name]} --output {name} --no-startup-check"
     assert "--precision was 'float32', and is now 'bfloat16'" in run(f"{command} --precision bfloat16", status=1)
-    assert "after step 2 of 4" in run(command)
+    (root / "model").rename(root / "moved")
+    assert "after step 2 of 4" in run(f"{command} --model moved --overwrite")
     assert losses(root / name) == pytest.approx(UNBROKEN[name], rel=1e-5)
     assert yaml.safe_load((root / name / "adapter/recipe.yaml").read_bytes())["precision"] == "float32"
 

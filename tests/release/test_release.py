@@ -39,7 +39,6 @@ CHANGED_IN_SAMPLE = {("--batch-size", "32"): "None"}
 
 def _run_commands(folder, commands, package):
     os.chdir(folder)
-    os.environ["HF_HUB_OFFLINE"] = "1"
     if package:
         sys.path.insert(0, str(package.parent))
         for name in [name for name in sys.modules if name.partition(".")[0] == "raft_fast"]:

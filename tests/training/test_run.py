@@ -1,3 +1,5 @@
+import gzip
+import json
 import subprocess
 
 import pytest
@@ -141,6 +143,13 @@ def test_a_fully_tuned_model_is_evaluated_and_reported_as_it_was_trained(setting
     assert as_trained.items() <= metrics["settings"].items()
     [result], _ = find_results([folder])
     assert (result.method, result.settings["full_fine_tuning"]) == ("CoT-FT", True)
+
+
+def test_a_profile_traces_two_steps(settings, train_here):
+    train_here(**settings | {"steps": 4}, profile=True, startup_check=False)
+    trace = json.loads(gzip.decompress((settings["output"] / "profile/rank-0.json.gz").read_bytes()))
+    steps = {event["name"] for event in trace["traceEvents"] if event["name"].startswith("ProfilerStep")}
+    assert steps == {"ProfilerStep#2", "ProfilerStep#3"}
 
 
 def test_a_run_is_replaced_only_when_asked(settings, train_here, evaluate_here):

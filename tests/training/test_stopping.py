@@ -47,13 +47,13 @@ def test_signals_save_and_exit_and_the_run_ends_as_an_unbroken_one(tiny_model, t
     terminate = partial(faults.signal_all, signal.SIGTERM)
     stops = [
         (130, 1, [Fault("write metrics", CTRL_C)]),
-        (143, 2, [Fault("write metrics", terminate, nth=2), Fault(r"write .*checkpoint\.json", CTRL_C)]),
+        (143, 2, [Fault("write metrics", terminate), Fault(r"write .*checkpoint\.json", CTRL_C)]),
         (143, 4, [Fault(r"write .*checkpoint\.json", terminate)]),  # noticed in the validation that follows
     ]
     for expected, step, signals in stops:
         status, output = run(settings, *signals)
         assert (status, steps_done(settings)[-1], messages(output)) == (expected, step, [saved_message(settings)])
-    run(settings, Fault("write metrics", CTRL_C, nth=2), Fault("write metrics", faults.close_the_output, nth=2))
+    run(settings, Fault("write metrics", CTRL_C), Fault("write metrics", faults.close_the_output))
     assert "after step 5 of 8" in run(settings)[1]
 
     run(settings | {"output": tmp_path / "unbroken", "workers": 0})

@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 
 os.environ |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
+os.environ["HF_HUB_OFFLINE"] = "1"
 for module in (
     "raft_fast.training.loop",
     "raft_fast.commands.train",
