@@ -141,9 +141,9 @@ def first_step(contender: Contender) -> tuple[Step | None, Entry]:
     return step, entry
 
 
-def _disagrees(entry: Entry, ours: Entry, dtype: torch.dtype) -> bool:
+def _disagrees(entry: Entry, ours: Entry) -> bool:
     pairs = zip(entry["first_step"], ours.get("first_step", ()), strict=False)
-    return not all(math.isclose(*pair, rel_tol=1e-4 if dtype == torch.float32 else 5e-2) for pair in pairs)
+    return not all(math.isclose(*pair, rel_tol=1e-4 if torch.float32 == DTYPE else 5e-2) for pair in pairs)
 
 
 def measure(work: Workload, chosen: list[Contender], rounds: int) -> Iterator[dict[str, Entry]]:
@@ -170,7 +170,7 @@ def measure(work: Workload, chosen: list[Contender], rounds: int) -> Iterator[di
         if step:
             steps[name] = step
             # These must all train the same model. Quantised weights are another.
-            if trains_on == _ALL and "--quantize" not in name and _disagrees(entry, entries[OURS], work.stock.dtype):
+            if trains_on == _ALL and "--quantize" not in name and _disagrees(entry, entries[OURS]):
                 entries[name]["note"] += "; failed: its first loss or gradient norm is not ours"
             take_turn(name)
         yield entries
