@@ -183,6 +183,8 @@ class ZeroModel:
 
     def whole(self, parameters: list[nn.Parameter], moment: str | None = None) -> Iterator[Tensor]:
         """Yields each parameter, or one of its `MOMENTS`, gathered from all ranks and in float32."""
+        if self._is_stage_3 and not all(parameter.requires_grad for parameter in parameters):
+            self._engine.optimizer.parameter_offload.partition_all_parameters()  # a prefetched one may be in flight
         return (self._whole(parameter, moment) for parameter in parameters)
 
     def _whole(self, parameter: nn.Parameter, moment: str | None) -> Tensor:

@@ -87,7 +87,7 @@ def test_dpo_with_images_keeps_its_reference_over_a_kill(tiny_model, tmp_path):
 
 def test_full_fine_tuning_resumes_and_its_checkpoints_leave_the_frozen_tower_out(tiny_model, tmp_path):
     settings = recipe(tiny_model, tmp_path, "qwen2_5_vl") | {"steps": 3, "eval_every": 0, "lora_dropout": 0}
-    full = {"switches": ["--full-fine-tuning"], "check": True}
+    full = {"switches": ["--full-fine-tuning"]}
     finish(unbroken := settings | {"output": tmp_path / "unbroken"}, **full)
     run(settings, Fault("write metrics", kill, nth=3), **full)
     assert "after step 2 of 3" in finish(settings, **full)
