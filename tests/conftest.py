@@ -9,24 +9,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-
-def speed_up_the_interpreter():
-    """It patches Triton's language anew for every call within a kernel, in 40% of its time. Once a launch is enough."""
-    from triton.runtime import interpreter
-
-    patched, patch, launch = {}, interpreter._patch_lang, interpreter.GridExecutor.__call__
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
-
-    interpreter._patch_lang = patch_once
-    interpreter.GridExecutor.__call__ = lambda *arguments, **keywords: patched.clear() or launch(*arguments, **keywords)
-
-
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+    from tests.interpreter import speed_up_the_interpreter
+
     speed_up_the_interpreter()
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # so that --precision auto is float32 on every CPU, in child processes too
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # or inductor starts a process to try each of the CPU's instruction sets

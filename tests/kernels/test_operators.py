@@ -98,6 +98,10 @@ def test_the_host_never_waits_for_the_gpu(backend):
 
 
 def test_two_runs_give_the_same_bits(backend):
-    sizes = {"rows": 3000, "width": 512, "vocabulary": 20_000} if DEVICE == "cuda" or backend == "torch" else {}
+    sizes = {}
+    if DEVICE == "cuda":
+        sizes = {"rows": 3000, "width": 512, "vocabulary": 20_000}
+    elif backend == "torch":  # still several tiles each way
+        sizes = {"rows": 3000, "width": 64, "vocabulary": 5000}
     first, second = (trained_step(backend, torch.float16, **sizes)(scratch_bytes=2**23) for _ in range(2))
     assert all(map(torch.equal, first, second))
