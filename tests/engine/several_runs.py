@@ -20,8 +20,9 @@ from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.model import load
 from raft_fast.model.vision import ImageFeatures
 from raft_fast.training import loop
+from tests.interpreter import speed_up_the_interpreter
 
-seen, case = {}, {}
+seen, case, tried_models = {}, {}, set()
 
 
 class Interruption(Exception):
@@ -48,6 +49,15 @@ def _(load_model, *arguments, **keywords):
 @watch(start, "plan_training")
 def _(plan, *arguments):
     return replace(plan(*arguments), **case.get("plan", {}))
+
+
+@watch(start, "Trial")
+def _(trial, encoder, rows, config, device):
+    """The kernels' trial uses no sharding, so each model has it once. Every run still checks its real weights."""
+    if config.model in tried_models:
+        return None
+    tried_models.add(config.model)
+    return trial(encoder, rows, config, device)
 
 
 @watch(ImageFeatures, "run_encoder")
@@ -104,4 +114,5 @@ def main(cases):
 
 
 if __name__ == "__main__":
+    speed_up_the_interpreter()
     main(json.loads(Path(sys.argv[-1]).read_text()))

@@ -14,8 +14,9 @@ from raft_fast.evaluation.settings import EvalConfig
 from reference import tiny
 from reference.loss import relative_error
 from reference.trainer import PlainRaft, save_random_adapter, stock_model
-from tests.launching import launch, read_lines
+from tests.launching import read_lines
 from tests.model.test_quantization import rounded_copy
+from tests.warm_ranks import launch_warm
 
 RECIPE = {"steps": 3, "lr": 1e-3, "beta": 5.0}
 SHARDED, ONE_AT_A_TIME = {"shard_weights": "always"}, {"micro_batch_tokens": 1}
@@ -103,7 +104,7 @@ def runs(tiny_model, tmp_path_factory):
         settings[name] = shared | {"shard": shard, "output": tmp_path_factory.mktemp("out")}
     cases = tmp_path_factory.mktemp("cases") / "cases.json"
     cases.write_text(json.dumps(list(settings.values()), default=str))
-    status, output = launch(2, Path(__file__).with_name("several_runs.py"), cases)
+    status, output = launch_warm(2, Path(__file__).with_name("several_runs.py"), cases)
     assert status == 0, output[-6000:]
     return settings
 

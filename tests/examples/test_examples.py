@@ -15,7 +15,7 @@ from tests.examples.expected import (
     model_with,
     trained_parameters,
 )
-from tests.launching import launch
+from tests.warm_ranks import launch_warm
 
 pytestmark = pytest.mark.parametrize("head", HEADS)
 
@@ -45,7 +45,7 @@ def test_a_trainer_with_gradient_accumulation(library, head, tmp_path):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    status, output = launch(2, Path(__file__).with_name("on_two_ranks.py"), folder)
+    status, output = launch_warm(2, Path(__file__).with_name("on_two_ranks.py"), folder)
     assert status == 0, output[-6000:]
     return torch.load(folder / "parameters.pt")
 

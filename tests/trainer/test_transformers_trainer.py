@@ -16,7 +16,7 @@ from raft_fast.store.recipes import read_recipe
 from reference import tiny
 from reference.loss import relative_error
 from reference.trainer import PlainRaft, stock_model
-from tests.launching import launch
+from tests.warm_ranks import launch_warm
 
 IMAGES = [["a.png"], ["a.png", "c.png"], [], ["b.png"], ["c.png"]]
 BETA, LR = 30.0, 1.0
@@ -88,7 +88,7 @@ def test_an_accumulated_step_is_the_plain_one(tiny_model, tmp_path, family, has_
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks are CPU processes")
 def test_five_rows_on_two_ranks_count_once_each(tiny_model, tmp_path):
     folders, data = tiny_model("qwen2_5_vl"), tiny.write_rows(tmp_path, tiny.rows(IMAGES))
-    status, output = launch(2, Path(__file__).with_name("under_ddp.py"), *folders, data)
+    status, output = launch_warm(2, Path(__file__).with_name("under_ddp.py"), *folders, data)
     assert status == 0, output[-6000:]
     sft, reasoning, rda = PlainRaft(*folders, data).terms()
     expected = {"loss": (sft + BETA * reasoning).item(), "sft_loss": sft.item(), "rda": rda}
