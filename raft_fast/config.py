@@ -389,7 +389,7 @@ def unused_settings(objective_name: str) -> list[str]:
         unused.append("sft_average")
     if objective.prefers is None:
         unused.append("negatives")
-    if objective.prefers is None and objective.imitates != "positive":
+    if objective.traces is None:
         unused.append("swap_pairs")
     return unused
 

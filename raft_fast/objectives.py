@@ -20,6 +20,8 @@ from typing import TYPE_CHECKING, Literal, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
+Traces = Literal["pair", "positive"]  # a right and a wrong trace, or a right one alone
+
 
 class ObjectiveSettings(Protocol):
     """The settings of a run that its loss depends on. `config.ObjectiveConfig` explains them."""
@@ -128,6 +130,19 @@ class Objective:
         """The imitated sequence's column in `Scores`."""
         return 1 if self.imitates == "positive" else 0
 
+    @property
+    def traces(self) -> Traces | None:
+        """The traces that it trains on, or None if it uses the answer alone."""
+        if self.prefers:
+            return "pair"
+        return "positive" if self.imitates == "positive" else None
+
+    def required_traces(self, unpaired: str) -> Traces | None:
+        """Returns the traces without which a row is left out. With `unpaired="keep"`, an answer is enough for RAFT."""
+        if self.imitates == "answer" and unpaired == "keep":
+            return None
+        return self.traces
+
 
 OBJECTIVES = {
     "raft": Objective("RAFT", "answer", _raft, beta=1e-3),
@@ -139,15 +154,25 @@ OBJECTIVES = {
 }
 
 
+def imitation_divisor(config: ObjectiveSettings, n_examples: int, n_imitated_tokens: int) -> int:
+    """Returns the count that the imitation term is a mean over."""
+    if OBJECTIVES[config.objective].averages_tokens or config.sft_average == "token":
+        return n_imitated_tokens
+    return n_examples
+
+
+def preference_weight(config: ObjectiveSettings) -> float:
+    """Returns beta; or 1 for an objective that only prefers, such as DPO, whose beta is inside the preference term."""
+    return config.objective_beta if OBJECTIVES[config.objective].imitates else 1.0
+
+
 def loss_terms(scores: Scores, config: ObjectiveSettings, n_imitated_tokens: int) -> tuple[Tensor, Tensor]:
     """Returns a micro-batch's shares of the imitation term and of the preference term, before beta."""
     objective = OBJECTIVES[config.objective]
     imitation = scores.logprobs.new_zeros(())
     preference = scores.logprobs.new_zeros(())
     if objective.imitates:
-        divisor = config.batch_size
-        if objective.averages_tokens or config.sft_average == "token":
-            divisor = n_imitated_tokens
+        divisor = imitation_divisor(config, config.batch_size, n_imitated_tokens)
         imitation = -scores.sums[:, objective.imitated_column].sum() / divisor
     if objective.prefers:
         preference = objective.prefers(scores, config).sum() / config.batch_size
@@ -163,9 +188,7 @@ def batch_loss(scores: Scores, config: ObjectiveSettings, n_imitated_tokens: int
     import torch
 
     imitation, preference = loss_terms(scores, config, n_imitated_tokens)
-    # An objective that only prefers, such as DPO, has its beta inside the preference term.
-    weight = config.objective_beta if OBJECTIVES[config.objective].imitates else 1.0
-    loss = imitation + weight * preference
+    loss = imitation + preference_weight(config) * preference
 
     is_pair = (scores.lengths[:, 1:2] > 0) & (scores.lengths[:, 2:] > 0)
     is_preferred = is_pair & (scores.means[:, 1:2] > scores.means[:, 2:])  # Eq. 6

@@ -5,6 +5,7 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from raft_fast.batch.images import ImageFile
+from raft_fast.objectives import Traces
 
 MOST_CHOICES = len(ascii_uppercase)
 IMAGE_PLACE = "\ufffc"  # Unicode's object replacement character
@@ -50,6 +51,12 @@ class Example:
     @property
     def has_pair(self) -> bool:
         return bool(self.positives and self.negatives)
+
+    def has(self, traces: Traces | None) -> bool:
+        """Whether it has the traces that an objective needs."""
+        if traces == "pair":
+            return self.has_pair
+        return traces is None or bool(self.positives)
 
     @property
     def accepted_answers(self) -> tuple[str, ...]:

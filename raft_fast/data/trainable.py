@@ -8,21 +8,30 @@ from raft_fast.batch.sampling import with_swapped_pairs
 from raft_fast.config import ObjectiveConfig
 from raft_fast.data.classes import describe_classes, lost_classes
 from raft_fast.errors import UserError
-from raft_fast.objectives import OBJECTIVES
+from raft_fast.objectives import OBJECTIVES, Traces
 
 logger = logging.getLogger(__name__)
 
 _MANY_UNPAIRED = 0.2
+_LACKING = {"pair": "a right or a wrong trace", "positive": "a right trace"}
+
+
+def _used_traces(config: ObjectiveConfig) -> Traces | None:
+    return "pair" if config.swap_pairs else OBJECTIVES[config.objective].traces
 
 
 def with_needed_traces(row: Example, config: ObjectiveConfig) -> Example:
     """Returns the row without the traces that the objective never uses, which then need not fit the model."""
-    objective = OBJECTIVES[config.objective]
-    if objective.prefers or config.swap_pairs:
+    traces = _used_traces(config)
+    if traces == "pair":
         return row
-    if objective.imitates == "positive":
+    if traces == "positive":
         return replace(row, negatives=())
     return replace(row, positives=(), negatives=())
+
+
+def is_trainable(row: Example, config: ObjectiveConfig) -> bool:
+    return row.has(OBJECTIVES[config.objective].required_traces(config.unpaired))
 
 
 def _report_left_out(rows: list[Example], usable: list[Example], count: str, could_be_kept: bool) -> None:
@@ -44,28 +53,23 @@ def trainable_rows(rows: list[Example], config: ObjectiveConfig, name: str) -> l
     """Returns the rows that the objective trains on, and says how many of the file `name` lack its traces."""
     objective = OBJECTIVES[config.objective]
     rows = [with_needed_traces(row, config) for row in rows]
-    if objective.prefers or config.swap_pairs:
-        usable = [row for row in rows if row.has_pair]
-        needs = "a right or a wrong trace"
-    elif objective.imitates == "positive":
-        usable = [row for row in rows if row.positives]
-        needs = "a right trace"
-    else:
+    traces = _used_traces(config)
+    if traces is None:
         return rows
+    usable = [row for row in rows if row.has(traces)]
     if not usable:
         raise UserError(
-            f"{name}: every row lacks {needs} ('positives', 'negatives'); "
+            f"{name}: every row lacks {_LACKING[traces]} ('positives', 'negatives'); "
             "add some with `raft-fast sample --fill-pairs`, or use --objective sft"
         )
     usable = with_swapped_pairs(usable, config.swap_pairs, config.seed)
     if len(usable) == len(rows):
         return usable
 
-    count = f"{len(rows) - len(usable)} of {len(rows)} rows lack {needs}"
-    has_sft_term = objective.imitates == "answer"
-    if has_sft_term and config.unpaired == "keep":
+    count = f"{len(rows) - len(usable)} of {len(rows)} rows lack {_LACKING[traces]}"
+    if objective.required_traces(config.unpaired) is None:
         logger.info("%s, and train the SFT term alone", count)
         by_id = {row.id: row for row in usable}
         return [by_id.get(row.id, row) for row in rows]
-    _report_left_out(rows, usable, count, could_be_kept=has_sft_term)
+    _report_left_out(rows, usable, count, could_be_kept=objective.required_traces("keep") is None)
     return usable

@@ -11,12 +11,8 @@ from raft_fast.reporting.tables import as_markdown
 def _rows_by_recipe(result: Result) -> str:
     """Returns which rows the recipe trains on, for a result that has no checksum of them."""
     assert result.recipe
-    objective = OBJECTIVES[result.recipe.objective]
-    rows = "all rows"
-    if objective.prefers and (objective.imitates != "answer" or result.recipe.unpaired == "drop"):
-        rows = "the rows with a pair"
-    elif objective.imitates == "positive":
-        rows = "the rows with a right trace"
+    traces = OBJECTIVES[result.recipe.objective].required_traces(result.recipe.unpaired)
+    rows = {None: "all rows", "pair": "the rows with a pair", "positive": "the rows with a right trace"}[traces]
     return f"{rows} of {result.settings['data']}"
 
 

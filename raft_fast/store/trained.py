@@ -60,8 +60,7 @@ def trained_folder(config: ModelConfig) -> Path | None:
 
 def answers_with_reasoning(recipe: ObjectiveConfig) -> bool:
     """Only CoT fine-tuning is meant to reason when it is used."""
-    objective = OBJECTIVES[recipe.objective]
-    return objective.imitates == "positive" and objective.prefers is None
+    return OBJECTIVES[recipe.objective].traces == "positive"
 
 
 def task_to_save(task: Task, recipe: ObjectiveConfig) -> Task:

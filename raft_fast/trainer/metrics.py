@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from raft_fast.config import ObjectiveConfig
-from raft_fast.objectives import OBJECTIVES
+from raft_fast.objectives import imitation_divisor, preference_weight
 
 
 def _named(sft: float, reasoning: float, n_preferred: float, n_pairs: float) -> dict[str, float]:
@@ -42,17 +42,13 @@ class EvaluationMetrics:
     """The metrics that the whole dataset would have as one batch."""
 
     def __init__(self, config: ObjectiveConfig, device: torch.device) -> None:
-        objective = OBJECTIVES[config.objective]
-        self._averages_tokens = bool(objective.imitates) and (
-            objective.averages_tokens or config.sft_average == "token"
-        )
-        self._reasoning_weight = config.objective_beta if objective.imitates else 1.0
+        self._config = config
         self._sums = torch.zeros(6, device=device)
 
     def add(self, sums: Tensor, n_examples: int, n_tokens: int) -> None:
         """Takes `batch_loss`'s sums, whose terms are means over a batch of so many examples and imitated tokens."""
         _, sft, reasoning, n_preferred, n_pairs = sums
-        sft_count = n_tokens if self._averages_tokens else n_examples
+        sft_count = imitation_divisor(self._config, n_examples, n_tokens)
         self._sums[:4] += torch.stack([sft * sft_count, reasoning * n_examples, n_preferred, n_pairs])
         self._sums[4] += sft_count
         self._sums[5] += n_examples
@@ -64,5 +60,5 @@ class EvaluationMetrics:
             return {}, 0
         sft /= max(sft_count, 1)
         reasoning /= n_examples
-        loss = sft + self._reasoning_weight * reasoning
+        loss = sft + preference_weight(self._config) * reasoning
         return {"loss": loss} | _named(sft, reasoning, n_preferred, n_pairs), int(n_examples)

@@ -13,12 +13,12 @@ from torch.utils.data import IterableDataset
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tokenize import SequenceEncoder
-from raft_fast.config import DataConfig, ObjectiveConfig, TrainConfig
+from raft_fast.config import DataConfig, TrainConfig
 from raft_fast.data.in_memory import as_file, is_path
 from raft_fast.data.reading import VALIDATION, Part, read_data_set, report_bad_rows
 from raft_fast.data.sources import are_splits, split_of
+from raft_fast.data.trainable import is_trainable
 from raft_fast.errors import UserError
-from raft_fast.objectives import OBJECTIVES
 from raft_fast.store import recipes
 
 logger = logging.getLogger(__name__)
@@ -63,15 +63,6 @@ def with_fixed_pair(row: Example, n_negatives: int) -> Example:
     draw = draw_traces(row, seed=0, epoch=0, n_negatives=n_negatives)
     positives = (draw.positive,) if draw.positive else ()
     return replace(row, positives=positives, negatives=draw.negatives)
-
-
-def is_trainable(row: Example, config: ObjectiveConfig) -> bool:
-    objective = OBJECTIVES[config.objective]
-    if objective.imitates == "answer" and config.unpaired == "keep":
-        return True
-    if objective.prefers:
-        return row.has_pair
-    return objective.imitates == "answer" or bool(row.positives)
 
 
 def _of_one_split(stream: Any) -> Iterator[Any]:

@@ -18,7 +18,7 @@ from raft_fast.config import TrainConfig
 from raft_fast.data.in_memory import is_path
 from raft_fast.data.reading import TRAINING, VALIDATION
 from raft_fast.data.task import task_of
-from raft_fast.data.trainable import trainable_rows
+from raft_fast.data.trainable import is_trainable, trainable_rows
 from raft_fast.engine.start import start_on_loaded
 from raft_fast.errors import UserError
 from raft_fast.objectives import Scores, batch_loss
@@ -30,15 +30,7 @@ from raft_fast.trainer import refusals, saving
 from raft_fast.trainer.collator import SETTINGS, RAFTCollator
 from raft_fast.trainer.loading import data_loader
 from raft_fast.trainer.metrics import EvaluationMetrics, TrainingMetrics
-from raft_fast.trainer.reading import (
-    Source,
-    Stream,
-    chunks_of,
-    is_examples,
-    is_trainable,
-    read_sources,
-    with_fixed_pair,
-)
+from raft_fast.trainer.reading import Source, Stream, chunks_of, is_examples, read_sources, with_fixed_pair
 
 
 class _StepSize(NamedTuple):

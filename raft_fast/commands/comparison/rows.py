@@ -115,7 +115,7 @@ def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[s
         warnings.append(f"{lacking}, and no method trains on them{classes}; {remedy}.")
         return paired
     for method in methods_of(config):
-        if OBJECTIVES[method.objective].imitates != "answer":
+        if OBJECTIVES[method.objective].required_traces(config.unpaired):
             raise UserError(
                 f"{lacking}, which {method.title} needs; pass --unpaired drop to leave them out for all methods. "
                 f"Otherwise, {remedy}"
