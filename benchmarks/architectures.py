@@ -64,8 +64,7 @@ def _compare(plain: Any, data: Path) -> Outcome:
             torch.nn.init.normal_(value, std=0.02)
     rows = read_examples(data)
     engine = start_on_loaded(model, collator.config, collator.encoder, rows)
-    collator.sharing = engine.sharing
-    collator.places_features = engine.spec.places_features
+    collator.packer = engine.model.packer
     config = collator.config.model_copy(update={"batch_size": len(rows)})
     batch = collator(rows)["packed"]
     with engine.model.patches.applied():

@@ -12,8 +12,10 @@ from benchmarks.step_workloads import SHAPES, save_family, workload
 from raft_fast.batch.loader import Loader
 from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder
+from raft_fast.batch.tree import Packer
 from raft_fast.engine.memory.plan import MOST_TOKENS
 from raft_fast.families import load_family
+from raft_fast.families.base import VisionFamily
 
 _CASES = (1, 32), (8, 32), (8, 256), (64, 256), (64, 2048)  # ranks, and examples in a step
 
@@ -47,7 +49,8 @@ def main() -> None:
         cached, times = {image for example in work.examples for image in example.images}, []
         for n_ranks, size in _CASES:
             config = work.config.model_copy(update={"batch_size": size})
-            loader = Loader(encoder, work.examples, config, "all", MOST_TOKENS["cuda"], 0, n_ranks, False, cached)
+            packer = Packer("all", encoder.family if isinstance(encoder.family, VisionFamily) else None)
+            loader = Loader(encoder, work.examples, config, packer, MOST_TOKENS["cuda"], 0, n_ranks, False, cached)
             times.append(statistics.median(milliseconds(loader, step + 1) for step in range(options.steps)))
             print(
                 f"| {n_ranks} | {size} | {size // n_ranks} | {times[-1]:.0f} | {times[-1] / times[0]:.2f} |", flush=True

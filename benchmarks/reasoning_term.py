@@ -34,9 +34,7 @@ _REPEATS = 4
 def _started(config: TrainConfig, inputs: Inputs, ranks: Ranks) -> tuple[Engine, Loader]:
     engine = start(config, inputs.encoder, inputs.training, ranks)
     engine.model.train()
-    tokens = engine.plan.micro_batch_tokens
-    places_features = engine.spec.places_features
-    loader = Loader(inputs.encoder, inputs.training, config, engine.sharing, tokens, places_features=places_features)
+    loader = Loader(inputs.encoder, inputs.training, config, engine.model.packer, engine.plan.micro_batch_tokens)
     return engine, loader
 
 

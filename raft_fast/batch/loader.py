@@ -23,10 +23,9 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.sampling import Draw, global_batch, replies_of
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.batch.tree import PackedBatch, Pixels, load_pixels, pack
-from raft_fast.config import ObjectiveConfig, Sharing
+from raft_fast.batch.tree import PackedBatch, Packer
+from raft_fast.config import ObjectiveConfig
 from raft_fast.errors import UserError
-from raft_fast.families.base import VisionFamily
 from raft_fast.objectives import OBJECTIVES
 
 Item = TypeVar("Item")
@@ -110,14 +109,13 @@ class Loader:
     encoder: SequenceEncoder
     examples: Sequence[Example]
     config: ObjectiveConfig
-    sharing: Sharing
+    packer: Packer
     micro_batch_tokens: int
     rank: int = 0
     n_ranks: int = 1
     ranks_in_lockstep: bool = False
     cached_images: Set[ImageFile] = frozenset()
     reference_sums: Callable[[Draw], list[float]] | None = None
-    places_features: bool = True  # False for a model that must be shown the pixels itself
 
     def sequences(self, draw: Draw) -> list[TokenSequence]:
         """Returns y, z+ and each z-, as far as the objective runs them."""
@@ -126,7 +124,7 @@ class Loader:
     def measure(self, step: int) -> list[Size]:
         """Returns the sizes of this rank's every n-th example of the step."""
         draws = global_batch(self.examples, step, self.config)[self.rank :: self.n_ranks]
-        return [size_of(self.sequences(draw), self.sharing) for draw in draws]
+        return [size_of(self.sequences(draw), self.packer.sharing) for draw in draws]
 
     def load(self, step: int, measured: Sequence[Sequence[Size]] = ()) -> StepInputs:
         """Returns this rank's micro-batches, given each rank's `measure` of the step. A lone rank needs none."""
@@ -142,7 +140,7 @@ class Loader:
                 index, rank = divmod(member, self.n_ranks)
                 sizes.append(measured[rank][index])
             else:
-                sizes.append(size_of(sequences_of(member), self.sharing))
+                sizes.append(size_of(sequences_of(member), self.packer.sharing))
         assigned = assign_to_ranks(sizes, self.n_ranks, self.micro_batch_tokens, self.ranks_in_lockstep)
 
         micro_batches = []
@@ -152,33 +150,18 @@ class Loader:
             for member in members:
                 sequences += sequences_of(member)
                 sources.append(draws[member].example.source)
-            packed = pack(sequences, self.sharing)
-            packed = replace(packed, pixels=self._pixels(draws, assigned, index))
+            # Ranks in lockstep all run the vision encoder if one of them must.
+            must_encode = self.ranks_in_lockstep and any(self._has_uncached(draws, parts[index]) for parts in assigned)
+            packed = self.packer(sequences, self.cached_images, even_if_none=must_encode)
             micro_batches.append(MicroBatch(packed, tuple(sources), self._reference_sums(draws, members)))
 
         column = OBJECTIVES[self.config.objective].imitated_column
         n_imitated_tokens = sum(size.reply_lengths[column] for size in sizes)
         return StepInputs(step, micro_batches, n_imitated_tokens)
 
-    def _pixels(self, draws: Sequence[Draw], assigned: Sequence[Sequence[Members]], index: int) -> Pixels | None:
-        """Returns the vision encoder's inputs for this rank's micro-batch `index`, or None if it need not run."""
-        family = self.encoder.family
-        if not (isinstance(family, VisionFamily) and self.places_features):
-            return None
-        any_rank_has_images = False
-        if self.ranks_in_lockstep:
-            any_rank_has_images = any(self._uncached_images(draws, parts[index]) for parts in assigned)
-        images = self._uncached_images(draws, assigned[self.rank][index])
-        return load_pixels(family, images, even_if_none=any_rank_has_images)
-
-    def _uncached_images(self, draws: Sequence[Draw], members: Members) -> list[ImageFile]:
-        """Returns the members' images whose features are not cached, each once."""
-        images = []
-        for member in members:
-            for image in draws[member].example.images:
-                if image not in self.cached_images:
-                    images.append(image)
-        return list(dict.fromkeys(images))
+    def _has_uncached(self, draws: Sequence[Draw], members: Members) -> bool:
+        """Whether one of the members has an image whose features are not cached."""
+        return any(not set(draws[member].example.images) <= self.cached_images for member in members)
 
     def _reference_sums(self, draws: Sequence[Draw], members: Members) -> Tensor:
         """Returns the reference model's log-probabilities [members, 2 + negatives], or zeros if there is none."""

@@ -9,7 +9,7 @@ the tree, and one varlen sequence for attention: its queries are those tokens, a
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -231,6 +231,24 @@ def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
         cu_seqlens=_offsets(len(sequence.reply) for sequence in sequences),
         segments=tuple(unpacked_sequences),
     )
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Makes the batches that one model takes. It holds no weights, so it can be sent to a worker process."""
+
+    sharing: Sharing
+    vision: VisionFamily | None = None  # None for a text model, and for one that loads its own pixels
+
+    def __call__(
+        self, sequences: Sequence[TokenSequence], cached: Container[ImageFile] = (), even_if_none: bool = False
+    ) -> PackedBatch:
+        """Packs the sequences, and loads the pixels of the images that are not `cached`, as `load_pixels` does."""
+        batch = pack(sequences, self.sharing)
+        if self.vision is None:
+            return batch
+        missing = [image for image in batch.images if image not in cached]
+        return replace(batch, pixels=load_pixels(self.vision, missing, even_if_none))
 
 
 def packed_length(sequences: Iterable[TokenSequence], sharing: Sharing) -> int:

@@ -26,8 +26,7 @@ from raft_fast.errors import UserError
 from raft_fast.model.fast_path import layers_of, recompute
 from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.generate import LIMITS, Generated, Generator
-from raft_fast.model.scoring import ScoringModel
-from raft_fast.model.spec import ModelSpec
+from raft_fast.model.scoring import ModelSpec, ScoringModel
 from raft_fast.model.vision import Features, ImageFeatures
 from raft_kernels.sequences_torch import sequence_sums
 
@@ -190,7 +189,8 @@ class Engine:
     def _generator(self) -> Generator:
         model = self.model
         most = self._most if self.plan.is_sharded else None
-        return Generator(model.stock, model.family, partial(free_bytes_beside, model.stock), model.patches, most)
+        free_bytes = partial(free_bytes_beside, model.stock)
+        return Generator(model.stock, model.family, free_bytes, model.images, model.patches, most)
 
     def rows_at_once(self, size: int | None) -> int:
         """Returns how many prompts to hand to one call of `generate`, the same number on every rank."""
@@ -202,7 +202,7 @@ class Engine:
         """Returns a reply to each prompt. A batch has at most `size`, by default as many as fit in free memory."""
         self.model.eval()
         with explaining_out_of_memory(f"a lower --generation-batch-size or --max-new-tokens; {self.plan.advice}"):
-            replies = dict(self._generator.generate(prompts, decoding, self.model.images, size, idle=self.spec.idle))
+            replies = dict(self._generator.generate(prompts, decoding, size, idle=self.spec.idle))
         return [replies[index] for index in range(len(prompts))]
 
     # Images

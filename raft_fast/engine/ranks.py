@@ -28,7 +28,10 @@ _MOST_WORKERS = 4
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among a run's processes. All ranks must make the same calls, in the same order."""
+    """This process's place among a run's processes. All ranks must make the same calls, in the same order.
+
+    A single rank needs no process group.
+    """
 
     rank: int
     count: int
@@ -47,8 +50,13 @@ class Ranks:
     def gather(self, value: Item) -> list[Item]:
         """Returns every rank's value, in the order of the ranks."""
         values = [value] * self.count
-        dist.all_gather_object(values, value)
+        if self.count > 1:
+            dist.all_gather_object(values, value)
         return values
+
+    def on_any(self, value: Item) -> Item | None:
+        """Returns the first of the ranks' values that is true, or None. With it, one rank's failure counts for all."""
+        return next(filter(None, self.gather(value)), None)
 
     def map(
         self,
@@ -96,7 +104,8 @@ class Ranks:
 
     def _reduce(self, values: Tensor | Sequence[float], operation: dist.ReduceOp.RedOpType) -> Tensor:
         result = torch.as_tensor(values, device=self.device).clone()
-        dist.all_reduce(result, operation)
+        if self.count > 1:
+            dist.all_reduce(result, operation)
         return result
 
 

@@ -14,8 +14,9 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import global_batch, replies_of
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.batch.tree import packed_length
-from raft_fast.config import Execution, TrainConfig, TrainingExecution
-from raft_fast.engine.ranks import Ranks
+from raft_fast.config import Execution, InferenceConfig, TrainConfig, TrainingExecution
+from raft_fast.engine.memory.plan import explaining_out_of_memory
+from raft_fast.engine.ranks import Ranks, release_memory
 from raft_fast.engine.self_check import Trial, refusal
 from raft_fast.errors import UserError, error_line
 from raft_fast.families.base import Family
@@ -36,11 +37,6 @@ def _flag(part: str, name: str) -> str:
     return "--compile" if name == "compiled" else f"{_FLAGS[part]} {name}"
 
 
-def _on_any_rank(reason: str | None, ranks: Ranks) -> str | None:
-    """Returns the first of the ranks' reasons, or None if no rank has one."""
-    return next(filter(None, ranks.gather(reason)), None)
-
-
 def _asked_for(config: Execution) -> dict[str, str]:
     """Returns, for each part, the name that the user gave, or "auto"."""
     asked: dict[str, str] = {"attention": config.attention, "loss": config.loss_backend, "layers": config.layer_kernels}
@@ -52,7 +48,7 @@ def _asked_for(config: Execution) -> dict[str, str]:
 
 
 def repays_compiling(config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example], ranks: Ranks) -> bool:
-    """Whether a run on a CPU that leaves `compile` open is long enough for it. The same holds when it resumes."""
+    """Whether to compile by default: only a long run on a CPU does. It counts all steps, so a resumed run agrees."""
     if config.compile is not None or ranks.device.type != "cpu":
         return False
     draws = global_batch(rows, 1, config)[:_MEASURED_EXAMPLES]
@@ -72,8 +68,7 @@ def _available(part: str, asked: str, family: Family, dtype: torch.dtype, ranks:
     available = []
     by_reason = defaultdict(list)
     for name in names:
-        own_reason = FAST_PATHS[part][name].why_unavailable(family, dtype, ranks.device, is_named)
-        reason = _on_any_rank(own_reason, ranks)
+        reason = ranks.on_any(FAST_PATHS[part][name].why_unavailable(family, dtype, ranks.device, is_named))
         if reason is None:
             available.append(name)
         elif is_named:
@@ -128,7 +123,7 @@ def _with_first_that_passes(others: Kernels, part: str, names: list[str], trial:
     """Returns `others` with the first of the part's candidates that passes the check. Raises if none does."""
     for name in names:
         kernels = replace(others, **{part: name})
-        failure = _on_any_rank(_failure(trial, kernels), ranks)
+        failure = ranks.on_any(_failure(trial, kernels))
         if not failure:
             return kernels
         if name != names[-1]:
@@ -148,4 +143,24 @@ def choose_kernels(candidates: Candidates, trial: Trial | None, ranks: Ranks) ->
         logger.info("%s: %s", part, getattr(kernels, part))
     if trial:
         logger.info("check passed: %s", trial.check(kernels))
+    return kernels
+
+
+def checked_kernels(
+    config: TrainConfig | InferenceConfig,
+    encoder: SequenceEncoder,
+    rows: Sequence[Example],
+    candidates: Candidates,
+    ranks: Ranks,
+) -> Kernels:
+    """Returns the kernels to run. The trial is left out if it is switched off, or if an evaluation has no choice."""
+    if encoder.family.why_not_packed:  # its loss is chosen on the real weights
+        logger.info("it is not packed, and shares rows in its own forward pass: %s", encoder.family.why_not_packed)
+        return Kernels()
+    has_choice = any(len(names) > 1 for names in candidates.values())
+    if not (config.startup_check and (has_choice or isinstance(config, TrainConfig))):
+        return choose_kernels(candidates, None, ranks)
+    with explaining_out_of_memory("--no-startup-check, since the check of the kernels does not fit"):
+        kernels = choose_kernels(candidates, Trial(encoder, rows, config, ranks.device), ranks)
+    release_memory()
     return kernels

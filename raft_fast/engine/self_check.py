@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.batch.tree import load_pixels, pack
+from raft_fast.batch.tree import Packer, pack
 from raft_fast.config import ModelConfig, Quantize, Sharing, TuningConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError, loading
@@ -206,10 +206,8 @@ class Trial:
         self._device = device
         self._findings: dict[Kernels, str] = {}
         self._sequences = _probe_sequences(encoder, rows)
-        probe = pack(self._sequences, self.sharing)
-        if isinstance(self._family, VisionFamily):
-            probe = replace(probe, pixels=load_pixels(self._family, probe.images))
-        self._probe = probe.to(device)
+        vision = self._family if isinstance(self._family, VisionFamily) else None
+        self._probe = Packer(self.sharing, vision)(self._sequences).to(device)
         tuning = _tuning(config, has_images=bool(self._probe.images))
         self._model = _two_layers(self._family, tuning, self.dtype, device, self.quantize)
         self._is_exact = self.dtype == torch.float32 and not is_quantized(self.quantize, self._family)

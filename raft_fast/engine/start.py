@@ -10,14 +10,15 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.tokenize import SequenceEncoder
-from raft_fast.config import Execution, InferenceConfig, Sharing, TrainConfig, TrainingExecution, TuningConfig
+from raft_fast.config import Execution, InferenceConfig, TrainConfig, TrainingExecution, TuningConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory, host_bytes, most_tokens_at_once
 from raft_fast.engine.memory.planner import plan_inference, plan_training
-from raft_fast.engine.ranks import Ranks, release_memory
+from raft_fast.engine.probe import SharedRowsProbe
+from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.resident import ResidentModel, Weights, changes_stock_weights
-from raft_fast.engine.selection import Candidates, choose_kernels, find_candidates, repays_compiling
-from raft_fast.engine.self_check import Trial, check_real_weights, warn_of_untrained_stop_token
+from raft_fast.engine.selection import Candidates, checked_kernels, find_candidates, repays_compiling
+from raft_fast.engine.self_check import check_real_weights, warn_of_untrained_stop_token
 from raft_fast.engine.zero import FlatAdapter, ZeroModel, sharded_loading
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, VisionFamily
@@ -26,10 +27,8 @@ from raft_fast.model.fast_path import Kernels, layers_of, recompute
 from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.quantization import keep_4bit_trainable
-from raft_fast.model.scoring import ScoringModel
-from raft_fast.model.shared_rows.check import SharedRowsCheck
+from raft_fast.model.scoring import ModelSpec, ScoringModel
 from raft_fast.model.shared_rows.model import SharedRowsModel
-from raft_fast.model.spec import ModelSpec
 from raft_fast.model.vision import ImageFeatures
 
 logger = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ def start(
     may_compile = training is not None and repays_compiling(training, encoder, rows, ranks)
     candidates = find_candidates(config, family, dtype, ranks, may_compile)
     workload = _workload(config, family, rows, candidates)
-    kernels = resident.once(("kernels", workload), partial(_kernels, config, encoder, rows, candidates, ranks))
+    kernels = resident.once(("kernels", workload), partial(checked_kernels, config, encoder, rows, candidates, ranks))
 
     # Plan the memory.
     if isinstance(config, TrainConfig):
@@ -79,17 +78,15 @@ def start(
         stock = resident.take_stock()
         if stock is None:
             stock = _load(weights, family, plan, execution, ranks)
-        keep_transposes(stock, plan.keeps_transposes)
         adapted = load.adapt(stock, config.adapter, training, training.seed if training else 0)
         cache_bytes = 0 if trains_vision else _image_cache_bytes(config, ranks)
         model = _scoring_model(adapted, family, kernels, cache_bytes)
-        in_vision = load.vision_modules(stock)
-        has_vision_adapter = any(isinstance(module, BaseTunerLayer) for module in in_vision)
-        if stays_loaded and isinstance(family, VisionFamily) and not has_vision_adapter:
-            new_cache = partial(ImageFeatures, family, cache_bytes, outlives_run=True)
-            model.image_features = resident.once(("images", cache_bytes, family.preprocessing()), new_cache)
+        if stays_loaded:
+            _use_resident_images(model, resident)
+        keep_transposes(stock, plan.keeps_transposes)
         recompute(layers_of(stock.get_decoder())[: plan.checkpointed_layers], model.patches)
         if trains_vision:
+            in_vision = load.vision_modules(stock)
             recompute([layer for layer in layers_of(stock) if layer in in_vision], model.patches)
 
         # Hand what trains, or is sharded, to DeepSpeed.
@@ -105,22 +102,12 @@ def start(
         has_pairs = any(row.has_pair for row in rows)
         head_class = type(stock.get_output_embeddings()).__name__
         checked = workload, kernels, has_pairs, bool(config.adapter), head_class
-        check = partial(_check, engine, config, config.sharing, encoder, rows, candidates)
-        _follow(engine, checks.once(("spec", checked), check), rows)
+        model.follow(checks.once(("spec", checked), partial(_check, engine, config, encoder, rows, candidates)))
+        _refuse_missing_images(engine, rows)
         if training and not training.full_fine_tuning:
             warn = partial(warn_of_untrained_stop_token, engine, encoder.stop_token)
             checks.once(("stop token", encoder.stop_token), warn)
     return engine
-
-
-class _Alone(Ranks):
-    """A process that checks and chooses by itself, so that it needs no process group."""
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-    def max(self, values: torch.Tensor | Sequence[float]) -> torch.Tensor:
-        return torch.as_tensor(values)
 
 
 def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example]) -> Engine:
@@ -130,23 +117,24 @@ def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder,
     """
     family = encoder.family
     dtype = adapted.dtype
-    ranks = _Alone(0, 1, adapted.device)
+    ranks = Ranks(0, 1, adapted.device)  # each of the caller's processes chooses and checks by itself
     config = config.model_copy(update={"precision": str(dtype).removeprefix("torch.")})
     candidates = find_candidates(config, family, dtype, ranks)
-    most_tokens = most_tokens_at_once(family, ranks.device.type)
+    plan = MemoryPlan(most_tokens_at_once(family, ranks.device.type))
     keep_4bit_trainable(adapted)
     modes = {module: module.training for module in adapted.modules()}
     gpus = [ranks.device] if ranks.device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
-        kernels = _kernels(config, encoder, rows, candidates, ranks)
+        kernels = checked_kernels(config, encoder, rows, candidates, ranks)
         model = _scoring_model(adapted, family, kernels, image_cache_bytes=0)
-        engine = Engine(model, None, MemoryPlan(most_tokens), ranks, dtype)
+        engine = Engine(model, None, plan, ranks, dtype)
         try:
             with model.patches:
-                _follow(engine, _check(engine, config, config.sharing, encoder, rows, candidates), rows)
+                model.follow(_check(engine, config, encoder, rows, candidates))
         finally:
             for module, mode in modes.items():
                 module.training = mode
+    _refuse_missing_images(engine, rows)
     return engine
 
 
@@ -186,30 +174,18 @@ def _workload(
     return settings, str(candidates), images
 
 
-def _kernels(
-    config: TrainConfig | InferenceConfig,
-    encoder: SequenceEncoder,
-    rows: Sequence[Example],
-    candidates: Candidates,
-    ranks: Ranks,
-) -> Kernels:
-    """Returns a packed model's checked kernels. An evaluation with only one choice has just the real weights' check."""
-    if encoder.family.why_not_packed:
-        logger.info("it is not packed, and shares rows in its own forward pass: %s", encoder.family.why_not_packed)
-        return Kernels()
-    has_choice = any(len(names) > 1 for names in candidates.values())
-    if not (config.startup_check and (has_choice or isinstance(config, TrainConfig))):
-        return choose_kernels(candidates, None, ranks)
-    with explaining_out_of_memory("--no-startup-check, since the check of the kernels does not fit"):
-        kernels = choose_kernels(candidates, Trial(encoder, rows, config, ranks.device), ranks)
-    release_memory()
-    return kernels
+def _use_resident_images(model: ScoringModel, resident: ResidentModel) -> None:
+    """Gives the model the image cache that earlier runs filled, unless its adapter changes the vision encoder."""
+    own = model.image_features
+    if own is None or any(isinstance(module, BaseTunerLayer) for module in load.vision_modules(model.stock)):
+        return
+    new_cache = partial(ImageFeatures, own.family, own.cache_bytes, outlives_run=True)
+    model.image_features = resident.once(("images", own.cache_bytes, own.family.preprocessing()), new_cache)
 
 
 def _check(
     engine: Engine,
-    config: Execution,
-    sharing: Sharing,
+    config: TrainConfig | InferenceConfig,
     encoder: SequenceEncoder,
     rows: Sequence[Example],
     candidates: Candidates,
@@ -218,26 +194,22 @@ def _check(
 
     With shared rows the check is what finds the fast paths, so it cannot be left out.
     """
-    model = engine.model
-    if not isinstance(model, SharedRowsModel):
-        model.follow(ModelSpec(sharing))
+    if isinstance(engine.model, PackedModel):
+        engine.model.follow(ModelSpec(config.sharing))
         if config.startup_check:
             check_real_weights(engine, encoder, rows)
-        return model.spec
-    images = max((row.images for row in rows), key=len)
-    ranks = engine.ranks
-    check = SharedRowsCheck(model, engine.forward, ranks.gather, encoder, images, engine.dtype, ranks.device)
-    spec = check.find_spec(sharing, candidates["loss"])
+        return engine.spec
+    most_images = max((row.images for row in rows), key=len)
+    spec = SharedRowsProbe(engine, encoder, most_images).find_spec(config.sharing, candidates["loss"])
     if config.loss_backend != "auto" and spec.head is None:
         raise UserError(f"--loss-backend {config.loss_backend} cannot run this model's head; leave it out")
     return spec
 
 
-def _follow(engine: Engine, spec: ModelSpec, rows: Sequence[Example]) -> None:
-    """Makes the model run as `spec` says, unless it could not run these rows so."""
-    engine.model.follow(spec)
+def _refuse_missing_images(engine: Engine, rows: Sequence[Example]) -> None:
+    """A model that encodes its own pixels can mix in text rows only if it is whole, and has no cross-attention."""
     family = engine.model.family
-    if spec.places_features or not isinstance(family, VisionFamily):
+    if engine.model.images or not isinstance(family, VisionFamily):
         return
     needs_images = engine.plan.is_sharded or family.attends_to_images
     if needs_images and not all(row.images for row in rows):

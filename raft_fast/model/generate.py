@@ -25,7 +25,6 @@ from raft_fast.model.decoding import SPARE_TOKENS, Batch, Replies, decode, decod
 from raft_fast.model.frozen import fp8_weights, product_dtype
 from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
-from raft_fast.model.spec import GenerationSpec
 from raft_fast.model.vision import Features, ImageFeatures
 from raft_fast.patches import Patches
 
@@ -49,6 +48,15 @@ class Generated:
     text: str
     n_tokens: int  # with the stop token
     is_finished: bool
+
+
+@dataclass(frozen=True)
+class _Spec:
+    """How a model generates. These defaults hold for a packed model; any other is probed when it first generates."""
+
+    takes_left_padding: bool = True  # masked tokens before a prompt change nothing
+    selects_rows: bool = True  # its cache's rows can be repeated and dropped
+    state_bytes: int = 0  # what its cache holds for a row however short, such as a recurrence's state
 
 
 class _Wanted(NamedTuple):
@@ -165,13 +173,16 @@ class Generator:
         model: Any,
         family: Family,
         free_bytes: Callable[[], float],
+        images: ImageFeatures | None = None,
         patches: Patches | None = None,
         most: Callable[[int], int] | None = None,
     ) -> None:
-        """`patches` are the fast path's, which the vision encoder uses and the language model must not.
+        """Without `images`, a vision model is shown the pixels.
 
+        `patches` are the fast path's, which the vision encoder uses and the language model must not.
         If the ranks must call the model equally often, `most` returns the largest of their values.
         """
+        self.images = images
         self._model = model
         self._family = family
         self._free_bytes = free_bytes
@@ -180,14 +191,14 @@ class Generator:
         self._most = most or int
         self._limits = LIMITS[model.device.type]
         self._rows_that_fit: int | None = None  # set once memory has run out
-        self._spec: GenerationSpec | None = None
+        self._is_packed = not family.why_not_packed
+        self._needs_probe = not self._is_packed
+        self._spec = _Spec()
 
     def _on_any_rank(self, condition: bool) -> bool:
         return bool(self._most(int(condition)))
 
-    def _probe(self, decoding: Decoding) -> GenerationSpec:
-        if not self._family.why_not_packed:
-            return GenerationSpec()
+    def _probe(self, decoding: Decoding) -> _Spec:
         state_bytes = 0
         fault = None
         with self._stock_model(decoding):
@@ -196,7 +207,7 @@ class Generator:
                 state_bytes = _probe_row_selection(self._model, decoding)
             except Exception as error:  # a model can object in any way
                 fault = error_line(error)
-        spec = GenerationSpec(not self._on_any_rank(reads_padding), not self._on_any_rank(bool(fault)), state_bytes)
+        spec = _Spec(not self._on_any_rank(reads_padding), not self._on_any_rank(bool(fault)), state_bytes)
         if not spec.takes_left_padding:
             logger.warning("generation: falling back to prompts of one length at a time: padding changes its replies")
         if not spec.selects_rows:
@@ -211,7 +222,7 @@ class Generator:
             patches.set(self._model, "generation_config", plain_generation_config(self._model, decoding.stop_token))
             if self._family.stock_attention == "sdpa":
                 use_grouped_attention(self._model, patches)
-            if not self._family.why_not_packed:
+            if self._is_packed:
                 matrices = JoinedMatrices()
                 matrices.start_accumulating()
                 fuse_lora(self._model.get_decoder(), patches, matrices)
@@ -222,24 +233,25 @@ class Generator:
         self,
         prompts: Sequence[TokenSequence],
         decoding: Decoding,
-        images: ImageFeatures | None,
         size: int | None = None,
         seeds: Sequence[int] | None = None,
         idle: TokenSequence = IDLE,
     ) -> Iterator[tuple[int, Generated]]:
         """Yields a reply to each prompt, with that prompt's index. Equal prompts get theirs in the order given.
 
-        Without `images`, a vision model is shown the pixels. A batch has at most `size` replies, by default as many as
-        fit in free memory. A sampled reply depends on its seed alone, which is by default its index.
+        A batch has at most `size` replies, by default as many as fit in free memory.
+        A sampled reply depends on its seed alone, which is by default its index.
         """
-        self._spec = self._spec or self._probe(decoding)
+        if self._needs_probe:
+            self._spec = self._probe(decoding)
+            self._needs_probe = False
         waiting = _sorted_by_length(prompts, seeds or range(len(prompts)))
         while self._on_any_rank(bool(waiting)):
             if not waiting:
-                self._generate_batch([_Wanted(0, idle, 0, 0)], replace(decoding, max_new_tokens=1), images)
+                self._generate_batch([_Wanted(0, idle, 0, 0)], replace(decoding, max_new_tokens=1))
                 continue
-            batch = self._next_batch(waiting, decoding, size, images)
-            replies = self._unless_out_of_memory(batch, decoding, images)
+            batch = self._next_batch(waiting, decoding, size)
+            replies = self._unless_out_of_memory(batch, decoding)
             for wanted, reply in zip(batch, replies, strict=False):
                 yield wanted.number, reply
             del waiting[: len(replies)]
@@ -249,11 +261,8 @@ class Generator:
         room = self._family.context_length - len(prompt.tokens)
         return max(1, min(decoding.max_new_tokens, room))
 
-    def _next_batch(
-        self, waiting: Sequence[_Wanted], decoding: Decoding, size: int | None, images: ImageFeatures | None
-    ) -> list[_Wanted]:
+    def _next_batch(self, waiting: Sequence[_Wanted], decoding: Decoding, size: int | None) -> list[_Wanted]:
         """Returns the first replies, as many as can go together."""
-        assert self._spec
         most_rows = size or self._limits.most_rows
         most_rows = min(most_rows, self._rows_that_fit or most_rows)
         shortest = waiting[0].prompt
@@ -266,16 +275,15 @@ class Generator:
                 break
             batch.append(wanted)
         if size is None:
-            batch = batch[: self._n_that_fit(batch, limit, images)]
+            batch = batch[: self._n_that_fit(batch, limit)]
         if not self._spec.selects_rows or len(batch) == len(waiting):
             return batch
         # A prompt whose replies were split would run twice, so they all wait, unless they fill the batch.
         split = waiting[len(batch)].first
         return [wanted for wanted in batch if wanted.first != split] or batch
 
-    def _n_that_fit(self, batch: Sequence[_Wanted], limit: int, images: ImageFeatures | None) -> int:
+    def _n_that_fit(self, batch: Sequence[_Wanted], limit: int) -> int:
         """Returns how many of the first replies fit in free memory without too much padding, and at least one."""
-        assert self._spec
         memory = _Memory(self._model, self._family, self._spec.state_bytes)
         free_bytes = _USABLE * self._free_bytes()
         most_padding = limit * self._limits.step_tokens  # which costs as much as the steps of one more batch
@@ -292,21 +300,18 @@ class Generator:
             n_prompt_tokens += width
             if n_prompts * memory.of_prompt(width) > free_bytes or n_prompts * width - n_prompt_tokens > most_padding:
                 return index
-            if prompt.images and not images and n_prompts > _MOST_PROMPTS_WITH_PIXELS:
+            if prompt.images and not self.images and n_prompts > _MOST_PROMPTS_WITH_PIXELS:
                 return index
         return len(batch)
 
     def _shares_prompt(self, batch: Sequence[_Wanted], index: int) -> bool:
         """Whether that reply starts from a copy of the cache of the one before it."""
-        assert self._spec
         return self._spec.selects_rows and index > 0 and batch[index].first == batch[index - 1].first
 
-    def _unless_out_of_memory(
-        self, batch: Sequence[_Wanted], decoding: Decoding, images: ImageFeatures | None
-    ) -> list[Generated]:
+    def _unless_out_of_memory(self, batch: Sequence[_Wanted], decoding: Decoding) -> list[Generated]:
         """Returns the replies; or, if memory runs out, none, and later batches are half as large."""
         try:
-            return self._generate_batch(batch, decoding, images)
+            return self._generate_batch(batch, decoding)
         except RuntimeError as error:
             # In lockstep, the other ranks are already waiting for this one's next layer.
             if not is_out_of_memory(error) or len(batch) == 1 or self._in_lockstep:
@@ -319,11 +324,9 @@ class Generator:
         torch.cuda.empty_cache()
         return []
 
-    def _generate_batch(
-        self, batch: Sequence[_Wanted], decoding: Decoding, images: ImageFeatures | None
-    ) -> list[Generated]:
-        assert self._spec
+    def _generate_batch(self, batch: Sequence[_Wanted], decoding: Decoding) -> list[Generated]:
         model = self._model
+        images = self.images
         prompts: list[TokenSequence] = []
         prompt_rows = []
         for index, wanted in enumerate(batch):
@@ -358,7 +361,7 @@ class Generator:
     def _inputs(self, prompts: Sequence[TokenSequence], decoding: Decoding) -> dict[str, Tensor]:
         """Returns the arguments of the model's `generate`, but for the images."""
         inputs = padded_inputs(prompts, to_generate=True, padding=decoding.stop_token)
-        if isinstance(self._family, VisionFamily) and not self._family.why_not_packed:
+        if self._is_packed and isinstance(self._family, VisionFamily):
             # The model would work out M-RoPE's positions from the pixels' grids, which it is not given.
             positions = [torch.from_numpy(prompt.positions.T) for prompt in prompts]
             inputs["position_ids"] = pad_sequence(positions, padding_side="left").transpose(0, -1).contiguous()

@@ -38,7 +38,7 @@ class PackedModel(ScoringModel):
     def __init__(self, adapted: Any, family: Family, kernels: Kernels, image_cache_bytes: int = 0) -> None:
         super().__init__(adapted, family, kernels, image_cache_bytes)
         head = self.stock.get_output_embeddings()
-        self.head = FusedHead(head) if is_plain_head(head) else AdaptedHead(head)
+        self.head: nn.Module = FusedHead(head) if is_plain_head(head) else AdaptedHead(head)
         switch_on(self.stock, family, kernels, self.patches, self.lora_matrices)
 
     def forward(self, batch: PackedBatch) -> Tensor:

@@ -16,7 +16,6 @@ from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.generate import Generator
 from raft_fast.model.load import cudnn_switches, load_stock_model, resolve_precision
 from raft_fast.model.shared_rows.padded import can_place_features
-from raft_fast.model.spec import ModelSpec
 from raft_fast.model.vision import ImageFeatures
 from raft_fast.teacher.prompts import Completion, LocalSettings, Receive, Reply, Request
 
@@ -50,8 +49,7 @@ class LocalTeacher:
         self._model = _load_model(config, family) if model is None else model
         self._model.eval()
         self._generator = Generator(self._model, family, partial(free_bytes_beside, self._model))
-        self._images = ImageFeatures(family, _IMAGE_CACHE_BYTES) if isinstance(family, VisionFamily) else None
-        self._spec: ModelSpec | None = None  # probed on the first prompt with an image
+        self._has_seen_image = False
 
     def answer(self, requests: Sequence[Request], receive: Receive) -> None:
         with cudnn_switches(), explaining_out_of_memory(_ADVICE):
@@ -65,6 +63,8 @@ class LocalTeacher:
         seeds = []
         for request in requests:
             prompt = self._encoder.prompt(request.prompt, is_trace=True)
+            if prompt.images and not self._has_seen_image:
+                self._start_image_cache(prompt)
             # A prompt's n-th completion has a seed of its own, so a resumed run draws what an unbroken one would.
             for number in range(request.n_stored, request.n_stored + request.count):
                 askers.append(request)
@@ -72,16 +72,13 @@ class LocalTeacher:
                 seeds.append(random.Random(f"{config.seed} {request.key} {number}").getrandbits(64))
 
         decoding = self._encoder.decoding(config.max_tokens, config.temperature, config.top_p, is_trace=True)
-        images = self._images_for(prompts)
-        for index, reply in self._generator.generate(prompts, decoding, images, config.batch_size, seeds):
+        for index, reply in self._generator.generate(prompts, decoding, config.batch_size, seeds):
             completion = Completion(reply.text, "finished" if reply.is_finished else "cut_off")
             receive(askers[index], Reply([completion], len(prompts[index].tokens), reply.n_tokens))
 
-    def _images_for(self, prompts: Sequence[TokenSequence]) -> ImageFeatures | None:
-        """Returns None if there are no images, or if the model must be shown their pixels."""
-        with_image = next((prompt for prompt in prompts if prompt.images), None)
-        if with_image is None or self._images is None:
-            return None
-        if self._spec is None:
-            self._spec = ModelSpec(places_features=can_place_features(self._model, self._images.family, with_image))
-        return self._images if self._spec.places_features else None
+    def _start_image_cache(self, prompt: TokenSequence) -> None:
+        """Probes the model with its first image. One that must be shown the pixels gets no cache."""
+        self._has_seen_image = True
+        family = self._encoder.family
+        if isinstance(family, VisionFamily) and can_place_features(self._model, family, prompt):
+            self._generator.images = ImageFeatures(family, _IMAGE_CACHE_BYTES)

@@ -17,12 +17,12 @@ from raft_fast.config import RECIPE_NAME, TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import TRAINED_ON_NAME, record_of
 from raft_fast.model.load import vision_modules
+from raft_fast.model.scoring import stock_model
 from raft_fast.serving.card import CARD_NAME, card_text
 from raft_fast.store import recipes
 from raft_fast.store.files import json_file
 from raft_fast.store.outputs import Outputs
 from raft_fast.store.trained import task_to_save
-from raft_fast.trainer.collator import stock_model
 
 logger = logging.getLogger(__name__)
 

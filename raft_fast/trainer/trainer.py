@@ -27,8 +27,7 @@ from raft_fast.serving.card import CARD_NAME
 from raft_fast.store import recipes
 from raft_fast.store.trained import training_recipe
 from raft_fast.trainer import refusals, saving
-from raft_fast.trainer.collator import SETTINGS, RAFTCollator
-from raft_fast.trainer.loading import data_loader
+from raft_fast.trainer.collator import SETTINGS, RAFTCollator, data_loader
 from raft_fast.trainer.metrics import EvaluationMetrics, TrainingMetrics
 from raft_fast.trainer.reading import Source, Stream, chunks_of, is_examples, read_sources, with_fixed_pair
 
@@ -171,10 +170,8 @@ class RAFTTrainer(Trainer):
         config = self._collator.config
         if self._autocasts:
             config = config.model_copy(update={"layer_kernels": "stock"})
-        engine = start_on_loaded(self.model, config, self._collator.encoder, rows)
-        self._scoring = engine.model
-        self._collator.sharing = engine.sharing
-        self._collator.places_features = engine.spec.places_features
+        self._scoring = start_on_loaded(self.model, config, self._collator.encoder, rows).model
+        self._collator.packer = self._scoring.packer
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         refusals.refuse_unscaled_float16(self)

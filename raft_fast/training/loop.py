@@ -140,14 +140,13 @@ def train_steps(
         encoder,
         examples,
         config,
-        engine.sharing,
+        engine.model.packer,
         engine.plan.micro_batch_tokens,
         ranks.rank,
         ranks.count,
         engine.plan.ranks_in_lockstep,
         cached_images,
         reference.sums if reference else None,
-        places_features=engine.spec.places_features,
     )
     return _steps(engine, loader, steps, config, save_profile)
 
@@ -156,41 +155,32 @@ def _steps(
     engine: Engine, loader: Loader, steps: range, config: TrainConfig, save_profile: Callable[[bytes], object] | None
 ) -> Generator[Metrics, None, None]:
     """Yields each step's metrics. A step that runs out of memory is taken again, with a smaller plan."""
+    ranks = engine.ranks
     with _profiling(save_profile, len(steps)) as profile_step:
         while steps:
-            failed = yield from _steps_until_out_of_memory(engine, loader, steps, config, profile_step)
-            if failed is None:
-                return
-            _shrink_plan(engine, failed, config)
-            loader = replace(loader, micro_batch_tokens=engine.plan.micro_batch_tokens)
-            steps = range(failed.step, steps.stop)
-
-
-def _steps_until_out_of_memory(
-    engine: Engine, loader: Loader, steps: range, config: TrainConfig, profile_step: Callable[[], object]
-) -> Generator[Metrics, None, StepInputs | None]:
-    """Yields each step's metrics. Returns the inputs of a step that ran out of memory, or None after the last."""
-    ranks = engine.ranks
-    stream = loader.stream(steps, ranks.gather, ranks.workers(config.workers), ranks.device)
-    with closing(stream):
-        started = time.perf_counter()
-        for inputs in stream:
-            if not engine.model.training:  # train() walks every module, so call it only after a validation
-                engine.model.train()
-            lr = learning_rate(inputs.step, config.steps, config)
-            try:
-                metrics, n_tokens = take_step(engine, inputs, config, lr)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                return inputs
-            seconds = time.perf_counter() - started
-            profile_step()
-            metrics["examples_per_second"] = config.batch_size / seconds
-            metrics["tokens_per_second"] = n_tokens / seconds
-            yield metrics
-            started = time.perf_counter()
-    return None
+            stream = loader.stream(steps, ranks.gather, ranks.workers(config.workers), ranks.device)
+            with closing(stream):
+                started = time.perf_counter()
+                for inputs in stream:
+                    if not engine.model.training:  # train() walks every module, so call it only after a validation
+                        engine.model.train()
+                    lr = learning_rate(inputs.step, config.steps, config)
+                    try:
+                        metrics, n_tokens = take_step(engine, inputs, config, lr)
+                    except RuntimeError as error:
+                        if not is_out_of_memory(error):
+                            raise
+                        break  # the error holds the step's tensors, so shrink the plan only once it is gone
+                    seconds = time.perf_counter() - started
+                    profile_step()
+                    metrics["examples_per_second"] = config.batch_size / seconds
+                    metrics["tokens_per_second"] = n_tokens / seconds
+                    yield metrics
+                    steps = steps[1:]
+                    started = time.perf_counter()
+            if steps:  # the first of them ran out of memory
+                _shrink_plan(engine, inputs, config)
+                loader = replace(loader, micro_batch_tokens=engine.plan.micro_batch_tokens)
 
 
 def _shrink_plan(engine: Engine, failed: StepInputs, config: TrainConfig) -> None:

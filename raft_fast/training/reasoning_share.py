@@ -76,8 +76,8 @@ class ShareMeter:
 @contextmanager
 def measuring(engine: Engine, config: ObjectiveConfig, step: int, n_imitated: int) -> Iterator[ShareMeter | None]:
     """Yields a meter if the share is due at that step, and the model has a head that reads the scored rows."""
-    head = getattr(engine.model, "head", None)
-    if not (is_due(step, config) and isinstance(head, nn.Module)):
+    head = engine.model.head
+    if head is None or not is_due(step, config):
         yield None
         return
     meter = ShareMeter(engine, config, n_imitated)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from raft_fast.batch.loader import Loader, prefetch
+from raft_fast.batch.tree import Packer
 from raft_fast.commands.inputs import ModelFit
 from raft_fast.config import TrainConfig
 from raft_fast.data.reading import read_examples
@@ -43,7 +44,7 @@ def test_a_rank_tokenises_its_own_share_and_the_ranks_cover_each_step(
     examples = read_examples(tiny.write_rows(tmp_path, tiny.rows([[]] * 12)))
     config, steps = TrainConfig(model=str(tiny_model("llama")[0]), batch_size=12), range(3, 11)
     encoder = ModelFit(config).encoder
-    loaders = [Loader(encoder, examples, config, "all", 500, rank, n_ranks) for rank in range(n_ranks)]
+    loaders = [Loader(encoder, examples, config, Packer("all"), 500, rank, n_ranks) for rank in range(n_ranks)]
     measured = {step: [loader.measure(step) for loader in loaders] for step in steps}
     answers = sum(len(encoder.answers(row, [row.answer])[0].reply) for row in examples)
     tokenised, sequences = [], Loader.sequences

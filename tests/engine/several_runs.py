@@ -14,7 +14,7 @@ from raft_fast.commands.eval import evaluate, read_eval_inputs
 from raft_fast.commands.inputs import read_inputs
 from raft_fast.commands.train import train
 from raft_fast.config import TrainConfig
-from raft_fast.engine import start
+from raft_fast.engine import selection, start
 from raft_fast.engine.ranks import join_ranks
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.model import load
@@ -51,7 +51,7 @@ def _(plan, *arguments):
     return replace(plan(*arguments), **case.get("plan", {}))
 
 
-@watch(start, "Trial")
+@watch(selection, "Trial")
 def _(trial, encoder, rows, config, device):
     """The kernels' trial uses no sharding, so each model has it once. Every run still checks its real weights."""
     if config.model in tried_models:

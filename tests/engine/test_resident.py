@@ -36,7 +36,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(owner, name, counted)
 
     count(load, "load_stock_model", lambda *_: ["loads"])
-    count(starting, "choose_kernels", lambda *_: ["choices"])
+    count(starting, "checked_kernels", lambda *_: ["choices"])
     count(ImageFeatures, "run_encoder", lambda _, model, pixels, device: [each.path.name for each in pixels.images])
     return counts
 

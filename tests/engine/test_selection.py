@@ -11,6 +11,7 @@ import torch
 
 from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import Execution, TrainConfig
+from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.selection import choose_kernels, find_candidates, repays_compiling
 from raft_fast.engine.self_check import Trial
 from raft_fast.errors import UserError
@@ -31,8 +32,12 @@ def log_choices(caplog):
 
 def ranks_with(*others, device="cpu"):
     """Each of the other ranks is a function from this rank's value to its own."""
-    gather = lambda value: [value, *(other(value) for other in others)]  # noqa: E731
-    return SimpleNamespace(rank=0, device=torch.device(device), gather=gather)
+
+    class StandIn(Ranks):
+        def gather(self, value):
+            return [value, *(other(value) for other in others)]
+
+    return StandIn(0, 1 + len(others), torch.device(device))
 
 
 def attention_candidates(monkeypatch, capability, modules, family, dtype=torch.bfloat16, **settings):

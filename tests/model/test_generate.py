@@ -38,7 +38,7 @@ class Case:
         self.prompts = list(map(self.encoder.prompt, read_examples(data)))
         places_features = isinstance(self.family, VisionFamily) and name != "mllama"
         self.images = ImageFeatures(self.family, 0) if places_features else None
-        self.generator = Generator(self.model, self.family, lambda: free_bytes)
+        self.generator = Generator(self.model, self.family, lambda: free_bytes, self.images)
         self.shapes = []  # of the tokens in each forward pass
         self.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: self.shapes.append(given[0].shape))
 
@@ -47,7 +47,7 @@ class Case:
         self.shapes.clear()
         settings = replace(self.encoder.decoding(limit, temperature), read=list)
         prompts = [self.prompts[row] for row in order]
-        replies = dict(self.generator.generate(prompts, settings, self.images, size))
+        replies = dict(self.generator.generate(prompts, settings, size))
         return [replies[index].text for index in range(len(order))]
 
     def stock(self, limit=8):

@@ -169,7 +169,7 @@ def test_a_run_is_replaced_only_when_asked(settings, train_here, evaluate_here):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("fault", ["mask aligned top left", "positions without M-RoPE"])
 def test_the_startup_check_stops_a_wrong_fast_path(settings, train_here, monkeypatch, fault, precision):
-    monkeypatch.setattr("raft_fast.engine.start.Trial", lambda *_: None)  # it would come first
+    monkeypatch.setattr("raft_fast.engine.selection.Trial", lambda *_: None)  # it would come first
     if fault == "mask aligned top left":
         monkeypatch.setattr(torch.Tensor, "tril_", lambda mask, diagonal: mask.tril())
     else:

@@ -18,9 +18,8 @@ from raft_fast.families.base import Family, ModelInputs
 from raft_fast.model.attention import gather_rows
 from raft_fast.model.fast_path import Kernels, layers_of
 from raft_fast.model.lora import fuse_lora
-from raft_fast.model.scoring import FusedHead, ScoringModel, is_plain_head, logprobs_of
+from raft_fast.model.scoring import FusedHead, ModelSpec, ScoringModel, is_plain_head, logprobs_of
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
-from raft_fast.model.spec import ModelSpec
 from raft_fast.patches import Patches
 
 # With the fused loss, the stock head returns these. What the model makes of them shows its logit scale and soft cap.

@@ -5,7 +5,7 @@ Each is tried on the real weights, and compared with the plain padded batch. A w
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +15,14 @@ from torch import Tensor
 from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.batch.tree import PackedBatch, load_pixels, pack
 from raft_fast.config import Sharing
+from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError, error_line
 from raft_fast.families.base import VisionFamily
 from raft_fast.model.frozen import fp8_weights, product_dtype, tolerances
-from raft_fast.model.shared_rows.model import PLAIN, PROBE_LOGITS, SharedRowsModel
+from raft_fast.model.scoring import HeadSpec, ModelSpec
+from raft_fast.model.shared_rows.model import PLAIN, PROBE_LOGITS
 from raft_fast.model.shared_rows.padded import can_place_features
-from raft_fast.model.spec import HeadSpec, ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -57,26 +57,14 @@ def _head_spec(backend: str, logits: Tensor) -> HeadSpec:
     return HeadSpec(backend, scale, cap)
 
 
-class SharedRowsCheck:
-    def __init__(
-        self,
-        model: SharedRowsModel,
-        forward: Callable[[PackedBatch], Tensor],
-        gather: Callable[[Any], list[Any]],
-        encoder: SequenceEncoder,
-        images: tuple[ImageFile, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> None:
-        """`forward` runs the model, here on prompts with those `images`.
+class SharedRowsProbe:
+    """Runs the engine's model on a few short prompts. All ranks come to the same spec."""
 
-        `gather` takes this rank's value and returns every rank's, since all must come to the same spec.
-        """
-        self._model = model
-        self._forward = forward
-        self._gather = gather
-        self._dtype = dtype
-        self._device = device
+    def __init__(self, engine: Engine, encoder: SequenceEncoder, images: tuple[ImageFile, ...]) -> None:
+        """The prompts show those `images`."""
+        self._engine = engine
+        self._model = engine.model
+        self._ranks = engine.ranks
         self._sequences = encoder.answers(Example("", "Which is it?", "", images=images), [_ANSWER])
         self._sequences += encoder.answers(Example("", "Which is it? Say why.", "", images=images), _TRACES)
 
@@ -98,27 +86,21 @@ class SharedRowsCheck:
 
     def _run(self, spec: ModelSpec, sequences: Sequence[TokenSequence]) -> Tensor:
         self._model.follow(spec)
-        batch = pack(sequences, spec.sharing)
         images = self._model.images
-        if images:
-            batch = replace(batch, pixels=load_pixels(images.family, images.missing(batch.images)))
-        return self._forward(batch.to(self._device))
-
-    def _on_any_rank(self, value: Any) -> Any:
-        """Returns the first of the ranks' values that is true, or None."""
-        return next(filter(None, self._gather(value)), None)
+        batch = self._model.packer(sequences, images.cached() if images else ())
+        return self._engine.forward(batch.to(self._ranks.device))
 
     def _fault(self, spec: ModelSpec, expected: Tensor) -> str | None:
         """Returns how the results under that spec depart from the `expected` log-probabilities, or None."""
         try:
             differences = (self._run(spec, self._sequences) - expected).abs().nan_to_num(torch.inf, torch.inf)
         except Exception as error:
-            return self._on_any_rank(error_line(error))
-        mean_limit, largest_limit = tolerances(self._model, self._dtype)
+            return self._ranks.on_any(error_line(error))
+        mean_limit, largest_limit = tolerances(self._model, self._engine.dtype)
         fault = None
         if differences.mean() > mean_limit or differences.max() > largest_limit:
             fault = f"its results then differ by up to {differences.max():.1e} nats a token"
-        return self._on_any_rank(fault)
+        return self._ranks.on_any(fault)
 
     def _with_images(self, spec: ModelSpec) -> ModelSpec:
         """Finds whether an image can be encoded once, and its features be placed in every sequence that shows it."""
@@ -128,11 +110,11 @@ class SharedRowsCheck:
             return spec
         from_pixels = replace(spec, places_features=False, idle=sequence)
         cannot_place = not can_place_features(self._model.stock, family, sequence)
-        if not self._on_any_rank(cannot_place):
+        if not self._ranks.on_any(cannot_place):
             expected = self._run(from_pixels, self._sequences)
             if not self._fault(spec, expected):
                 return spec
-        logger.warning("images: falling back to encoding them anew in each batch: they reach its deeper layers")
+        logger.warning("images: falling back to no cache: this model injects images into later layers")
         return from_pixels
 
     def _probe_head(self, spec: ModelSpec, backend: str) -> HeadSpec:
@@ -152,7 +134,7 @@ class SharedRowsCheck:
                 fused = replace(spec, head=self._probe_head(spec, backend))
             except Exception as error:
                 fault = error_line(error)
-            fault = self._on_any_rank(fault) or self._fault(fused, expected)
+            fault = self._ranks.on_any(fault) or self._fault(fused, expected)
             if not fault:
                 logger.info("loss: %s", backend)
                 return fused
@@ -186,12 +168,12 @@ class SharedRowsCheck:
         prompt_length = self._sequences[1].prompt_length
         in_prompt = self._movement(spec, prompt_length - 1)
         in_reply = self._movement(spec, prompt_length + 2)
-        limit = _MOST_MOVEMENT[product_dtype(self._model, self._dtype)]
+        limit = _MOST_MOVEMENT[product_dtype(self._model, self._engine.dtype)]
         if fp8_weights(self._model):
             limit = _MOST_FP8_MOVEMENT
-        if self._on_any_rank(in_reply > limit):
+        if self._ranks.on_any(in_reply > limit):
             return "none", "a token's result depends on the tokens after it"
-        if self._on_any_rank(in_prompt > 3 * in_reply + limit / 10):
+        if self._ranks.on_any(in_prompt > 3 * in_reply + limit / 10):
             return "pair", "it attends to its prompt in both directions"
         return "all", ""
 
