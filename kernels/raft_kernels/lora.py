@@ -14,6 +14,7 @@ from raft_kernels.fp8 import FP8Rows
 from raft_kernels.frozen import FrozenWeight, LowRank
 from raft_kernels.products import float32_product
 
+MOST_MLP_RANKS = 64  # of a fused MLP's three adapters together; more would not fit its kernel's registers
 _ALIGNMENT_BYTES = 16  # of a row, for cuBLAS's fast kernels; rank 4 in bf16 has 8
 
 

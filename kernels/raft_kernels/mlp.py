@@ -19,7 +19,6 @@ from raft_kernels.lora import Lora, cast_all, input_gradient
 from raft_kernels.products import add_float32_product, float32_product
 from raft_kernels.swiglu import KernelLora, swiglu_backward, swiglu_forward
 
-MOST_LORA_RANKS = 64  # of the three adapters together; more would not fit the registers
 _FEWEST_RANKS = 16  # that tl.dot takes
 
 
@@ -35,7 +34,7 @@ class MLP(NamedTuple):
 
 
 def join_mlp(weights: Sequence[FrozenWeight], gate: Lora, up: Lora, down: Lora, dtype: torch.dtype) -> MLP:
-    """Joins an MLP's adapters, of at most `MOST_LORA_RANKS` in all, for that `dtype`. Down's weight comes last."""
+    """Joins an MLP's adapters, of at most `MOST_MLP_RANKS` in all, for that `dtype`. Down's weight comes last."""
     outer = torch.cat([gate.a, up.a, down.b.T])
     inner = torch.cat([gate.b, up.b, down.a.T], 1)
     padding = max(_FEWEST_RANKS, triton.next_power_of_2(len(outer))) - len(outer)

@@ -18,7 +18,7 @@ Members = list[int]  # indices of examples, in prefix order
 
 _BLOCK = 8  # tokens of a prompt that one checksum stands for
 _WORTH_SHARING = 0.1  # two examples are kept together if they share this fraction of the second's tokens
-_MOST_PADDING = 4  # a padded batch may hold this many times the budget
+MOST_PADDING = 4  # a padded batch may hold this many times the budget
 # Limits on a group's cost to try, as fractions of an even part. Large groups share more, and small ones balance better.
 _GROUP_LIMITS = (1.0, 0.5, 0.25)
 
@@ -81,7 +81,7 @@ def tokens_together(sizes: Sequence[Size], members: Members) -> int:
         padded_length = max(padded_length, size.padded_length)
     for first, second in pairwise(members):
         packed -= _shared_tokens(sizes[first], sizes[second])
-    return max(packed, n_padded * padded_length // _MOST_PADDING)
+    return max(packed, n_padded * padded_length // MOST_PADDING)
 
 
 def _partition(costs: np.ndarray, n_parts: int) -> tuple[np.ndarray, float]:

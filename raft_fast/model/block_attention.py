@@ -20,7 +20,7 @@ from raft_kernels.products import cpu_has_bfloat16, products_as_precise_as
 _BLOCK_TOKENS = 96
 _BLOCK_PATCHES = 512  # of an image, for one head
 _KEY_MULTIPLE = 16
-_MOST_KEPT_KEYS = 640  # a block that sees more computes its softmax again in the backward pass, so memory stays linear
+MOST_KEPT_KEYS = 640  # a block that sees more computes its softmax again in the backward pass, so memory stays linear
 
 
 def why_no_blocks(family: Family, dtype: torch.dtype, device: torch.device, is_named: bool) -> str | None:
@@ -103,7 +103,7 @@ class _BlockAttention(torch.autograd.Function):
             weights = _weights(_of_block(queries, block), keys.index_select(1, block.key_rows), block, scale)
             attended = torch.bmm(weights, values.index_select(1, block.key_rows))
             outputs[:, block.rows] = attended.unflatten(1, (len(block.mask), -1))
-            kept.append(weights if len(block.key_rows) <= _MOST_KEPT_KEYS else None)
+            kept.append(weights if len(block.key_rows) <= MOST_KEPT_KEYS else None)
         ctx.save_for_backward(queries, keys, values, *kept)
         ctx.blocks = blocks
         ctx.scale = scale

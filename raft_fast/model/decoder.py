@@ -21,7 +21,7 @@ from raft_fast.patches import Patches
 from raft_kernels import layers_torch
 from raft_kernels.fp8 import FP8Rows
 from raft_kernels.layers_torch import Normed
-from raft_kernels.lora import Lora
+from raft_kernels.lora import MOST_MLP_RANKS, Lora
 
 logger = logging.getLogger(__name__)
 
@@ -213,7 +213,7 @@ class DecoderLayer:
 
 def _fused_mlp(gate_and_up: tuple[Any, ...], down: Any, dtype: torch.dtype) -> Any:
     """Returns the MLP for `lora_mlp`. Returns None if it has no adapter, or one that the kernels cannot compute."""
-    from raft_kernels.mlp import MOST_LORA_RANKS, join_mlp
+    from raft_kernels.mlp import join_mlp
 
     weights = frozen_weights([base_of(layer) for layer in gate_and_up])
     down_weights = frozen_weights([base_of(down)])
@@ -226,7 +226,7 @@ def _fused_mlp(gate_and_up: tuple[Any, ...], down: Any, dtype: torch.dtype) -> A
         both, down_lora = loras
         gate_b, up_b = both.b.chunk(2)
         loras = [Lora(both.a, gate_b), Lora(both.a, up_b), down_lora]
-    if not 0 < sum(len(lora.a) for lora in loras) <= MOST_LORA_RANKS:
+    if not 0 < sum(len(lora.a) for lora in loras) <= MOST_MLP_RANKS:
         return None
     gate_lora, up_lora, down_lora = loras
     return join_mlp([*weights, *down_weights], gate_lora, up_lora, down_lora, dtype)

@@ -143,7 +143,7 @@ def test_attention_matches_a_dense_mask(backend, options, sharing, monkeypatch):
 )
 def test_blocks_match_a_dense_mask_on_any_tree_with_weights_kept_or_not(paths, window):
     batch = pack([sequence(path[:1], path[1:]) for path in paths], "all")
-    with mock.patch.multiple(block_attention, _BLOCK_TOKENS=5, _KEY_MULTIPLE=4, _MOST_KEPT_KEYS=8):
+    with mock.patch.multiple(block_attention, _BLOCK_TOKENS=5, _KEY_MULTIPLE=4, MOST_KEPT_KEYS=8):
         results = packed("blocks", batch, states(batch), sliding_window=window)
     for ours, plain in zip(results, dense(batch, states(batch), window), strict=True):
         torch.testing.assert_close(ours, plain, atol=2e-5, rtol=1e-5)

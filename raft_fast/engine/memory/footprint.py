@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from raft_fast.batch.balance import MOST_PADDING
 from raft_fast.config import ModelConfig, TrainConfig
 from raft_fast.families.base import Family
 from raft_fast.model import quantization
+from raft_fast.model.block_attention import MOST_KEPT_KEYS
 from raft_fast.model.fast_path import Kernels, layers_of
+from raft_kernels.lora import MOST_MLP_RANKS
 
 # What a layer that we don't know keeps for the backward pass, as a multiple of its projections' widths, in and out.
 _KEPT = 1.5
 _KEPT_FOR_DROPOUT = 0.9
-_MOST_FUSED_RANK = 21  # the MLP's kernel takes 64 ranks, over three adapters
-_PADDING = 4  # with shared rows, the padded batch has at most so many rows for each of the tree's
 _RECURRENCE_BYTES = 48  # for each channel of its convolution: PyTorch's form of a recurrence keeps float32 chunks
 _SCORE_BYTES = 20  # where attention scores are written out: a few copies of each, some in float32
-_MOST_KEPT_SCORES = 640  # of a token and head, by a CPU's attention in blocks
 _LOSS_BYTES = 16  # for each element of a token's hidden state
 # By ZeRO's stage, in float32: the weight, two moments and the gradient, and copies of the gradient in the step.
 _STATE_BYTES = {3: 18, 2: 24}
@@ -85,7 +85,7 @@ def _known_layer_bytes(
 
     widths += 2 * inner  # gate and up
     fuses_swiglu = kernels.layers in ("triton", "liger") and getattr(family.text_config, "hidden_act", None) == "silu"
-    has_plain_lora = not (config.full_fine_tuning or config.lora_dropout) and config.lora_rank <= _MOST_FUSED_RANK
+    has_plain_lora = not (config.full_fine_tuning or config.lora_dropout) and 3 * config.lora_rank <= MOST_MLP_RANKS
     if not fuses_swiglu:
         widths += inner  # the gate's activation
     if not (fuses_swiglu and has_plain_lora and kernels.layers == "triton"):
@@ -173,10 +173,10 @@ class Footprint:
                 row_bytes += score_bytes
             elif getattr(family.text_config, "sliding_window", None):  # without one, right padding needs no mask
                 row_bytes += mask_bytes
-            self.layer_bytes += _PADDING * row_bytes
-            self.checkpoint_bytes *= _PADDING
+            self.layer_bytes += MOST_PADDING * row_bytes
+            self.checkpoint_bytes *= MOST_PADDING
         elif kernels.attention == "blocks":
-            self.layer_bytes += self.element_bytes * heads * min(self.lengths.longest, _MOST_KEPT_SCORES)
+            self.layer_bytes += self.element_bytes * heads * min(self.lengths.longest, MOST_KEPT_KEYS)
         elif not _has_flash_attention(kernels) and attention_softcap:
             self.other_bytes += score_bytes  # checkpointed, so one layer's at a time
         elif not _has_flash_attention(kernels):

@@ -232,7 +232,7 @@ def ways_to_save_memory(
         stage = "--zero-stage 3 " if config.zero_stage == 2 else ""
         ways[f"{stage}--shard-weights always"] = {"zero_stage": 3, "shard_weights": "always"}
     must_shard = config.shard_weights == "always" or config.offload == "all"
-    if can_use_nf4 and not (must_shard or config.full_fine_tuning or config.compile):
+    if can_use_nf4 and not (must_shard or config.full_fine_tuning):
         ways["--quantize nf4"] = {"quantize": "nf4"}
     if on_gpu and config.full_fine_tuning and config.offload == "none":  # a CPU has no other memory to offload to
         ways["--offload optimizer"] = {"offload": "optimizer"}

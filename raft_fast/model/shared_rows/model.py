@@ -1,4 +1,4 @@
-"""Runs a model's row-wise modules on the prefix tree's rows alone, and scores a `PackedBatch` so."""
+"""Runs a model's row-wise modules on the prefix tree's rows alone, and scores a `PackedBatch` that way."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from raft_fast.batch.tree import IDLE, PackedBatch, pack
-from raft_fast.families.base import Family, ModelInputs
+from raft_fast.families.base import Family, ModelInputs, VisionFamily
 from raft_fast.model.attention import gather_rows
 from raft_fast.model.fast_path import Kernels, layers_of
 from raft_fast.model.lora import fuse_lora
@@ -198,7 +198,7 @@ class SharedRowsModel(ScoringModel):
         with ExitStack() as stack:
             if self.images and (batch.images or batch.pixels):
                 features = self.images.rows(self.stock, batch.images, batch.pixels, device)
-                features = gather_rows(features, _feature_rows(batch))
+                features = gather_rows(features, _feature_rows(batch, self.images.family))
                 stack.enter_context(placing_features(self.stock, self.images.family, batch.segments, False, features))
             elif batch.images:
                 inputs |= stack.enter_context(showing_pixels(self.stock, self.family, batch.segments, inputs))
@@ -228,17 +228,10 @@ class SharedRowsModel(ScoringModel):
         return logprobs_of(logits.flatten(0, 1)[predictors], targets)
 
 
-def _feature_rows(batch: PackedBatch) -> Tensor:
+def _feature_rows(batch: PackedBatch, family: VisionFamily) -> Tensor:
     """Returns, for each placeholder of the padded batch, its row in the features of `batch.images`."""
-    lengths = {}
-    for segment in batch.segments:
-        for image, slots in zip(segment.images, segment.image_slots, strict=True):
-            lengths[image] = len(slots)
-    rows_of_image = {}
-    start = 0
-    for image in batch.images:
-        rows_of_image[image] = torch.arange(start, start + lengths[image])
-        start += lengths[image]
+    lengths = [family.image_length(image) for image in batch.images]
+    rows_of_image = dict(zip(batch.images, torch.arange(sum(lengths)).split(lengths), strict=True))
     rows = [torch.arange(0)]
     for segment in batch.segments:
         for image in segment.images:
