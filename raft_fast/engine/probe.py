@@ -1,4 +1,4 @@
-"""Finds which of the fast paths are right for a model without a family file, and returns them as its `ModelSpec`.
+"""Finds which fast paths work for a model without a family file, and returns them as its `ModelSpec`.
 
 Each is tried on the real weights, and compared with the plain padded batch. A wrong one stays off, and the log says so.
 """
@@ -19,16 +19,13 @@ from raft_fast.config import Sharing
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError, error_line
 from raft_fast.families.base import VisionFamily
-from raft_fast.model.frozen import fp8_weights, product_dtype, tolerances
+from raft_fast.model.frozen import relative_tolerance, tolerances
 from raft_fast.model.scoring import HeadSpec, ModelSpec
 from raft_fast.model.shared_rows.model import PLAIN, PROBE_LOGITS
 from raft_fast.model.shared_rows.padded import can_place_features
 
 logger = logging.getLogger(__name__)
 
-# How far a hidden state may move when a later token changes. Only an MoE's should at all, by rounding.
-_MOST_MOVEMENT = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_MOST_FP8_MOVEMENT = 0.15
 _SHARINGS = "none", "pair", "all"  # from the least to the most
 _ANSWER = "The first one."
 _TRACES = "There are two of them, and the first is the larger.", "There are two, so it is the last."
@@ -70,7 +67,7 @@ class SharedRowsProbe:
 
     @torch.no_grad()
     def find_spec(self, sharing: Sharing, loss_backends: Sequence[str]) -> ModelSpec:
-        """Returns the fastest way to run the model that is right, with no more than that `sharing`."""
+        """Returns the fastest spec that gives the plain batch's results, with at most that `sharing`."""
         try:
             spec = self._with_images(PLAIN)
             expected = self._run(spec, self._sequences)
@@ -168,9 +165,7 @@ class SharedRowsProbe:
         prompt_length = self._sequences[1].prompt_length
         in_prompt = self._movement(spec, prompt_length - 1)
         in_reply = self._movement(spec, prompt_length + 2)
-        limit = _MOST_MOVEMENT[product_dtype(self._model, self._engine.dtype)]
-        if fp8_weights(self._model):
-            limit = _MOST_FP8_MOVEMENT
+        limit = relative_tolerance(self._model, self._engine.dtype)  # only an MoE's states move at all, by rounding
         if self._ranks.on_any(in_reply > limit):
             return "none", "a token's result depends on the tokens after it"
         if self._ranks.on_any(in_prompt > 3 * in_reply + limit / 10):

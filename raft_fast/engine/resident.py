@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 class Weights(NamedTuple):
-    """All that decides what a load gives."""
+    """The settings that identify a loaded model."""
 
     name: str
     model_class: type
@@ -40,7 +40,7 @@ class ResidentModel:
         self._results: dict[Hashable, Any] = {}
 
     def switch_to(self, weights: Weights, device: torch.device) -> None:
-        """Frees all that it keeps, if that was for other weights."""
+        """Frees the kept model and results, unless they belong to these weights."""
         is_same = weights == self._weights
         if self._stock is None or not is_same:
             self.free_stock()
@@ -68,7 +68,7 @@ class ResidentModel:
             self._stock = adapted
 
     def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        """Returns what `compute` gave for this key the first time."""
+        """Returns `compute()`, cached by `key` for as long as the weights stay the same."""
         if key not in self._results:
             self._results[key] = compute()
         return self._results[key]

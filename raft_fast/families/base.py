@@ -46,7 +46,7 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 class Family:
-    """What a kind of model says of itself. What must be probed on its weights is in a `ModelSpec` instead."""
+    """Describes a kind of model by its configuration and tokenizer. What is probed on its weights is a `ModelSpec`."""
 
     model_types: tuple[str, ...] = ()  # the `model_type` of each configuration that it serves
     model_class: Any = AutoModelForCausalLM

@@ -213,7 +213,7 @@ class OtherVisionFamily(VisionFamily):
         return self.row_inputs([[image] for image in images])
 
     def encode(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
-        """Returns what the model itself puts in the placeholders' rows, however it gets there."""
+        """Runs the model up to its decoder, and returns the embeddings at the image placeholders."""
         inputs = dict(inputs)
         for name, value in inputs.items():
             if value.is_floating_point():

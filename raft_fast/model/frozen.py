@@ -14,6 +14,9 @@ from raft_kernels.lora import Projection, lora_linears
 # The largest mean and single differences between two right passes, in nats a token, that are put down to rounding.
 _TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.float16: (0.03, 0.5), torch.bfloat16: (0.15, 2.0)}
 _FP8_TOLERANCES = (0.5, 5.0)  # the least difference in an input can move its FP8 value by an eighth
+# The same for hidden states and logits, relative to their norm.
+_RELATIVE_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_FP8_RELATIVE_TOLERANCE = 0.15
 
 
 class FP8Linear(nn.Linear):
@@ -86,6 +89,11 @@ def product_dtype(model: nn.Module, dtype: torch.dtype) -> torch.dtype:
 def tolerances(model: nn.Module, dtype: torch.dtype) -> tuple[float, float]:
     """Returns how far two passes of this model may differ in a token's log-probability: on average, and at most."""
     return _FP8_TOLERANCES if fp8_weights(model) else _TOLERANCES[product_dtype(model, dtype)]
+
+
+def relative_tolerance(model: nn.Module, dtype: torch.dtype) -> float:
+    """Returns how far two passes of this model may differ in their hidden states or logits, relative to the norm."""
+    return _FP8_RELATIVE_TOLERANCE if fp8_weights(model) else _RELATIVE_TOLERANCES[product_dtype(model, dtype)]
 
 
 def is_4bit(layer: nn.Module) -> bool:

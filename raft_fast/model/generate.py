@@ -22,7 +22,7 @@ from raft_fast.batch.tree import IDLE, load_pixels
 from raft_fast.errors import error_line
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.decoding import SPARE_TOKENS, Batch, Replies, decode, decode_stock, use_grouped_attention
-from raft_fast.model.frozen import fp8_weights, product_dtype
+from raft_fast.model.frozen import relative_tolerance
 from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
 from raft_fast.model.vision import Features, ImageFeatures
@@ -107,9 +107,7 @@ class _Probe(Replies):
 
     def agrees_with(self, other: "_Probe", model: Any) -> bool:
         """Whether the last logits differ by no more than that model's rounding."""
-        tolerance = 1e-4 if product_dtype(model, model.dtype) == torch.float32 else 5e-2
-        if fp8_weights(model):
-            tolerance = 0.15
+        tolerance = relative_tolerance(model, model.dtype)
         return bool((self.logits - other.logits).norm() <= tolerance * other.logits.norm())
 
 
@@ -166,7 +164,7 @@ class _Memory:
 
 
 class Generator:
-    """Generates replies with one loaded model. It remembers what was probed, and the batch that was too large."""
+    """Generates replies with one loaded model. It remembers its probe's results, and a batch size that fits."""
 
     def __init__(
         self,

@@ -26,6 +26,7 @@ def cub(tmp_path_factory):
     ("flags", "expected"),
     [
         ("--memory-gb 12", ("--quantize nf4", "--offload all", "4 GPUs")),
+        ("--memory-gb 14 --compile", ("--quantize nf4", "--offload all", "2 GPUs")),
         ("--memory-gb 12 --quantize nf4 --gpus 8 --checkpointed-layers 0", ("--checkpointed-layers 28",)),
         (
             "--memory-gb 80 --full-fine-tuning",
