@@ -23,7 +23,8 @@ class _RMSNorm(torch.autograd.Function):
         mean_square = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
         scale = (mean_square + epsilon).rsqrt()
         ctx.save_for_backward(stream, weight, scale)
-        return (x.mul_(scale) * weight).to(stream.dtype)
+        # Compiled by torch 2.11, a Function that returns one of its intermediates gets a gradient of zero.
+        return x.mul_(scale).mul_(weight).to(stream.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
