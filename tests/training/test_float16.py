@@ -92,7 +92,7 @@ def term_as_adamw_gets_it(settings, ranks):
         config = TrainConfig(**settings, beta=beta, sharing="pair", max_grad_norm=0)
         inputs = read_inputs(config)
         with closing(start(config, inputs.encoder, inputs.training, ranks)) as engine:
-            step = Loader(inputs.encoder, inputs.training, config, "pair", 1).load(1)
+            step = Loader(inputs.encoder, inputs.training, config, engine.model.packer, 1).load(1)
             take_step(engine, replace(step, micro_batches=step.micro_batches[:1]), config, lr=0.0)
             moments.append(torch.cat([value.flatten() for value in engine.weights(moment="exp_avg").values()]))
     return moments[0].double() - moments[1].double()
