@@ -2,7 +2,7 @@
 
     python tests/kernels/compile_for_target.py 90 [DTYPE ...]
 
-It is a program of its own because the interpreter, once switched on, replaces the compiler for the whole process.
+It needs a process of its own because the interpreter, once switched on, replaces the compiler for the whole process.
 The launches are the package's own: only the driver and the clock are replaced, and kernels are built but not started.
 """
 
@@ -101,9 +101,11 @@ def run_fp8_layers(n_rows=3):
     run_mlp(stream, 4, is_joined=True).sum().backward()
 
 
-def main(architecture, dtypes):
+def compile_all(architecture, dtypes):
+    """Returns the report. One process can call this for one architecture after another."""
+    tile_triton.tuned_blocks.cache_clear()
     driver = SimpleNamespace(
-        get_current_device=lambda: 0,
+        get_current_device=lambda: architecture,  # Triton keeps a target and its kernels for each device
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
@@ -150,14 +152,13 @@ def main(architecture, dtypes):
         run_layers(torch.bfloat16, [1, 5], n_rows)
         if has_fp8:
             run_fp8_layers(n_rows)
-    report = {
+    return {
         "builds": list(builds.values()),
         "first_timings": first_timings,
         "later_timings": tuning.do_bench.call_count - first_timings,
         "later_builds": [kernel.name for kernel in set(launched) - set(builds)],
     }
-    print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), [getattr(torch, name) for name in sys.argv[2:]] or list(RANKS))
+    print(json.dumps(compile_all(int(sys.argv[1]), [getattr(torch, name) for name in sys.argv[2:]] or list(RANKS))))

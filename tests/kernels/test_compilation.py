@@ -1,10 +1,12 @@
-import json
+import multiprocessing
 import os
-import subprocess
-import sys
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import pytest
+import torch
+
+from tests.kernels.compile_for_target import compile_all
 
 PRODUCT_KERNELS = {"_exponentials_kernel", "_logit_gradients_kernel"}
 LAYER_KERNELS = {f"_{name}_{way}_kernel" for name in ("swiglu", "norm") for way in ("forward", "backward")}
@@ -19,7 +21,7 @@ GPUS = {
     120: (99, "mma.sync"),  # RTX 5090
 }
 # A dtype takes up to half a minute on each. float16 serves older GPUs, and float32 needs the most shared memory.
-OTHER_DTYPES = {80: ["float16"], 89: ["float32"]}
+OTHER_DTYPES = {80: [torch.float16], 89: [torch.float32]}
 LIKE_89 = 80, 120  # they take its block shapes and its instruction
 
 
@@ -31,13 +33,17 @@ def architecture(request):
 
 
 @pytest.fixture(scope="module")
-def report(pytestconfig, architecture):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(pytestconfig.rootpath / "kernels")}
-    program = Path(__file__).with_name("compile_for_target.py")
-    command = [sys.executable, program, str(architecture), "bfloat16", *OTHER_DTYPES.get(architecture, [])]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+def compiler():
+    """One process without the interpreter, for all architectures. Only debuggers read the line information."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
+            process.submit(os.getpid).result()  # starts it
+        yield process
+
+
+@pytest.fixture(scope="module")
+def report(compiler, architecture):
+    return compiler.submit(compile_all, architecture, [torch.bfloat16, *OTHER_DTYPES.get(architecture, [])]).result()
 
 
 def fp8_kernels(architecture):
