@@ -14,8 +14,19 @@ def _rank(script, arguments, environment):
     runpy.run_path(script, run_name="__main__")
 
 
+def _keep_to_one_core_if_all_are_busy():
+    """Ranks wait for each other thousands of times, and each time would queue behind another worker's tests."""
+    n_workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0))
+    if n_workers and sys.platform == "linux":
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) <= n_workers:
+            worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+            os.sched_setaffinity(0, [cores[worker % len(cores)]])
+
+
 def _launch(n_ranks, script, arguments, environment):
     os.environ.update(environment)
+    _keep_to_one_core_if_all_are_busy()
     _deepspeed([script, *arguments], n_ranks, partial(_rank, script))
 
 

@@ -82,7 +82,8 @@ def _(step, engine, inputs, config, lr):
         raise Interruption
     if inputs.step < config.steps:
         return step(engine, inputs, config, lr)
-    with Gathers() as gathers:
+    gathers = Gathers()
+    with gathers if "counts_gathers" in case else contextlib.nullcontext():  # which slows every operation
         metrics = step(engine, inputs, config, lr)
     seen["trained"] = [value.double().sum().item() for value in engine.model.parameters() if value.requires_grad]
     seen["linear"] = torch.nn.functional.linear.__name__
@@ -96,7 +97,9 @@ def main(cases):
         for settings in cases:
             gc.freeze()  # DeepSpeed collects garbage several times as it starts
             case.clear()
-            case.update({name: settings.pop(name) for name in ("plan", "begun_with") if name in settings})
+            case.update(
+                {name: settings.pop(name) for name in ("plan", "begun_with", "counts_gathers") if name in settings}
+            )
             if "begun_with" in case:  # all but the last step, in another way
                 config = TrainConfig(**settings | case["begun_with"], save_every=1)
                 with contextlib.suppress(Interruption):

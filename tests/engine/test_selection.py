@@ -1,10 +1,9 @@
 """Choosing the kernels. On a CPU, a GPU's candidates are stand-ins, or run in Triton's interpreter."""
 
 import logging
-import os
-import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -19,8 +18,9 @@ from raft_fast.model import attention, fast_path
 from raft_fast.model.fast_path import Kernels
 from raft_kernels import mlp, rms_norm
 from reference import tiny
-from tests.launching import RAFT_FAST, flags, read_lines
+from tests.launching import read_lines
 from tests.model.test_attention import MODULES, documented_flash_attn, family_with, use_stand_ins
+from tests.training import victims
 
 LAYERS = {"layers": ["triton", "liger", "stock"]}
 
@@ -162,17 +162,17 @@ def test_a_cpu_compiles_only_a_long_run_and_with_a_compiler(settings, monkeypatc
     assert find_candidates(config, inputs.encoder.family, torch.float32, ranks, may_compile)["layers"][0] == expected
 
 
+def with_bfloat16():
+    return mock.patch.dict("os.environ", ONEDNN_MAX_CPU_ISA="ALL")
+
+
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="this CPU has no native bfloat16")
 def test_a_cpu_with_bfloat16_takes_its_own_path_unasked_and_follows_float32(settings, train_here, tmp_path):
     """In a process of its own, since the suite hides bfloat16 from oneDNN."""
     train_here(**settings | {"output": tmp_path / "float32"})
     del settings["precision"]
-    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "ALL", "CUDA_VISIBLE_DEVICES": ""}
-    run = subprocess.run([*RAFT_FAST, "train", *flags(settings)], env=environment, capture_output=True, text=True)
-    log = run.stdout + run.stderr
-    assert run.returncode == 0 and "torch.bfloat16" in log and "attention: blocks" in log and "layers: torch" in log, (
-        log
-    )
+    status, log = victims.run(settings, around=with_bfloat16, check=True)
+    assert status == 0 and "torch.bfloat16" in log and "attention: blocks" in log and "layers: torch" in log, log
     steps = [read_lines(tmp_path / name / "metrics.jsonl") for name in ("out", "float32")]
     for ours, exact in zip(*steps, strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((exact["loss"], exact["grad_norm"]), rel=0.02)

@@ -99,6 +99,8 @@ def runs(tiny_model, tmp_path_factory):
     # DeepSpeed keeps nothing gathered until it has recorded the order of the modules, so this one does not resume.
     settings["full, unbroken"] = {key: value for key, value in settings["full"].items() if key != "begun_with"}
     settings["full, unbroken"] |= brief | {"output": tmp_path_factory.mktemp("out")}
+    for name in ("whole weights", "full, unbroken", "deep"):
+        settings[name]["counts_gathers"] = True
     for name, shard in (("replicated evaluation", False), ("sharded evaluation", True)):
         shared = {key: value for key, value in settings["many images"].items() if key in EvalConfig.model_fields}
         settings[name] = shared | {"shard": shard, "output": tmp_path_factory.mktemp("out")}

@@ -104,7 +104,7 @@ def test_the_triton_kernels_give_the_same_step(tiny_model, tmp_path, family):
     with profile, torch.backends.cudnn.flags(enabled=False):  # cuDNN convolves float32 in TF32
         fast = fast_step(folders, data, device=DEVICE, beta=30.0, kernels=kernels, checkpointed=int(family == "llama"))
     assert_same_step(fast, plain_step(folders, data, 30.0), 2 * N_LINEARS.get(family, 7) * 2)
-    used = {event.name for event in profile.events()} & {"_LoraMLP", "_RMSNorm", "_Rotate"}
+    used = {event.name() for event in profile.profiler.kineto_results.events()} & {"_LoraMLP", "_RMSNorm", "_Rotate"}
     assert len(used) == (2 if family in ("gemma2", "qwen3_vl_moe") else 3)  # their MLPs are of other kinds
 
 

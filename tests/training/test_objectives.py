@@ -94,7 +94,8 @@ def test_a_run_from_an_earlier_adapter_follows_the_equation(name, tiny_model, tm
         row["negatives"] += ["It is the answer.", "So it is red."][:index]
     (model, adapter), data = tiny_model("qwen2_5_vl"), tiny.write_rows(tmp_path, rows)
     paths = {"model": str(model), "adapter": adapter, "data": data, "output": tmp_path / "out"}
-    train_here(**paths, **settings, steps=STEPS, batch_size=3, lr=LR, max_grad_norm=0, precision="float32")
+    recipe = {"steps": STEPS, "batch_size": 3, "lr": LR, "max_grad_norm": 0}
+    train_here(**paths, **settings, **recipe, precision="float32", startup_check=False)
 
     plain = PlainRaft(model, adapter, data)
     instruction = "" if "instruction" in settings else INSTRUCTION
