@@ -9,6 +9,7 @@ import anyio.to_thread
 import httpx2
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from raft_fast.batch.example import Example
 from raft_fast.errors import UserError
 from raft_fast.teacher.bodies import ImageUrl, messages_of, read_reply
 from raft_fast.teacher.connection import Connection, extra_fields
@@ -35,6 +36,7 @@ class ServerTeacher:
         self._is_model_known = has_answered_before
         self._has_answered = False  # in this run
         self._failing_rows: set[str] = set()  # since the last success
+        self._n_refusals = 0  # likewise
         self._failed: set[str] = set()  # in this call of `answer`
 
     def answer(self, requests: Sequence[Request], receive: Receive) -> None:
@@ -78,6 +80,8 @@ class ServerTeacher:
                     reply = future.result()
                     self._count(request, reply)
                     receive(request, reply)
+                if self._n_refusals >= _ROWS_FAILING_LATER:
+                    portal.call(self._check_answers_anything, client, request)
         finally:
             for future in running:
                 future.cancel()
@@ -90,9 +94,11 @@ class ServerTeacher:
             self._has_answered = True
             self._is_model_known = True
             self._failing_rows.clear()
+            self._n_refusals = 0
             return
         self._failed.add(request.key)
         if reply.is_refusal and self._is_model_known:
+            self._n_refusals += 1
             return
         self._failing_rows.add(request.key)
         limit = _ROWS_FAILING_LATER if self._has_answered else _ROWS_FAILING_AT_FIRST
@@ -103,6 +109,14 @@ class ServerTeacher:
         if not self._is_model_known:
             message += f"\nDoes it serve {self._generation.model!r}? Its own log may say more."
         raise UserError(message)
+
+    async def _check_answers_anything(self, client: httpx2.AsyncClient, refused: Request) -> None:
+        """Some servers refuse an empty account with the status of a bad row. A harmless prompt tells the two apart."""
+        greeting = Example("greeting", "Say hello.", "")
+        reply = await self._ask(client, replace(refused, prompt=greeting, count=1))
+        if reply.is_refusal:
+            raise UserError(f"{self._connection.address} refuses every prompt; check the account. {reply.failure}")
+        self._n_refusals = 0
 
     async def _ask(self, client: httpx2.AsyncClient, request: Request) -> Reply:
         messages = await anyio.to_thread.run_sync(messages_of, request.prompt, self._image_url)

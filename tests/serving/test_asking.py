@@ -132,3 +132,24 @@ def test_a_teacher_that_thinks_first_gets_room_for_it(classifier, server, tmp_pa
 def test_a_flag_that_cannot_be_obeyed_is_refused(settings, message, server, tmp_path):
     with pytest.raises(UserError, match=message):
         raft_fast.evaluate(**{"base_url": server.url} | settings, data=tiny.rows([[]]), output=tmp_path)
+
+
+@pytest.mark.parametrize("is_about_the_rows", [True, False])
+def test_a_run_of_refusals_is_skipped_only_if_the_server_still_answers(server, tmp_path, is_about_the_rows):
+    def behaviour(body, number):
+        if number <= 5 or (is_about_the_rows and "Row" not in str(body["messages"])):
+            return completion("x")
+        return 400, {"error": {"message": "no"}}
+
+    server.behaviour = behaviour
+    rows = [{"question": f"Row {number}?", "answer": "x"} for number in range(30)]
+    settings = {"base_url": server.url, "model": "mine", "data": rows, "output": tmp_path, "skip_bad_rows": True}
+    if is_about_the_rows:
+        raft_fast.evaluate(**settings)
+        assert len(read_lines(tmp_path / "predictions.jsonl")) == 5
+        return
+    with pytest.raises(UserError, match="refuses every prompt"):
+        raft_fast.evaluate(**settings)
+    server.requests.clear()
+    server.behaviour = lambda body, number: completion("x")
+    assert raft_fast.evaluate(**settings)["accuracy"] == 1 and len(server.requests) == 25

@@ -350,7 +350,8 @@ def test_rows_that_keep_failing_are_named_and_change_nothing_for_the_others(
         assert sample(settings | {"k": k}) == 1
         assert f"rows.jsonl:4: HTTP {status}" in capsys.readouterr().err
         assert pool_sizes(settings) == [k, 0] * 4
-    assert {(body["top_k"], body["n"]) for body in server.requests if "!" not in str(body)} == {(-1, 2)}
+    of_other_rows = [body for body in server.requests if "Row" in str(body) and "!" not in str(body)]
+    assert {(body["top_k"], body["n"]) for body in of_other_rows} == {(-1, 2)}
 
 
 def test_when_the_server_breaks_what_there_is_is_written(server, settings, capsys):
