@@ -99,6 +99,16 @@ def _hide_base_path(folder: Path) -> None:
         path.write_bytes(json_file(settings))
 
 
+def refuse_private_saves(folder: Path) -> None:
+    """A push uploads every subfolder but the checkpoints, and an earlier `save_model` may have written one."""
+    for path in filter(_OUTPUTS.wrote, folder.glob(f"*/**/{RECIPE_NAME}")):
+        if path.relative_to(folder).parts[0].startswith(("checkpoint-", "_")):
+            continue
+        is_private = path.read_bytes() != recipes.as_public_yaml(recipes.read_recipe(path))
+        if is_private or path.with_name(TRAINED_ON_NAME).exists():
+            raise UserError(f"{path.parent} holds local paths or digests of the rows; move it out before pushing")
+
+
 def save_description(
     folder: Path,
     encoder: SequenceEncoder,

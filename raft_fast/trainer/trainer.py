@@ -327,16 +327,16 @@ class RAFTTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Also saves what `eval`, `predict` and `export` read. `Trainer` calls it for each checkpoint."""
         folder = saving.weights_folder(Path(output_dir or self.args.output_dir), self.model)
+        # `push_to_hub`, as an argument or as a call, sets that id and uploads the output folder.
+        is_public = bool(self.hub_model_id) and folder.resolve().is_relative_to(Path(self.args.output_dir).resolve())
+        if is_public:
+            saving.refuse_private_saves(folder)
         keep_card = self.args.should_save and saving.has_foreign_card(folder)
         super().save_model(output_dir, _internal_call=True)
         if self.args.should_save:
             config = self._collator.config.model_copy(update=self._origin)
             recipe = saving.recipe_of(config, self.model, self.args, self.state.max_steps or self.args.max_steps)
             rows = self.train_dataset if is_examples(self.train_dataset) else None
-            # `push_to_hub`, as an argument or as a call, sets that id and uploads the output folder.
-            is_public = bool(self.hub_model_id) and folder.resolve().is_relative_to(
-                Path(self.args.output_dir).resolve()
-            )
             saving.save_description(folder, self._collator.encoder, recipe, rows, keep_card, is_public)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

@@ -68,11 +68,16 @@ def test_what_goes_to_the_hub_holds_no_path_and_no_record_of_the_rows(tiny_model
     assert Path("out/trained_on.json").exists()
     hub = mock.Mock()
     monkeypatch.setattr("transformers.trainer.hf_api", lambda: hub)
+    trainer.save_model("out/final")
+    with pytest.raises(UserError, match="final holds local paths"):
+        trainer.push_to_hub()
+    hub.upload_folder.assert_not_called()
+    trainer.save_model("out/final")
     trainer.push_to_hub()
     pushed = Path(hub.upload_folder.call_args.kwargs["folder_path"])
     assert {"task.json", "recipe.yaml", "adapter_config.json"} < {path.name for path in pushed.iterdir()}
     assert not (pushed / "trained_on.json").exists()
-    for path in pushed.iterdir():
+    for path in filter(Path.is_file, pushed.rglob("*")):
         assert bytes(tmp_path.parent) not in path.read_bytes(), path
 
 
