@@ -34,9 +34,10 @@ class Task(Settings):
     """For a row that has none of its own."""
     system: str | None = None
     """For a row that has none of its own."""
-    rows: Literal["alike", "mixed", "unknown"] = "alike"
+    rows: Literal["alike", "mixed", "unknown", "own question"] = "alike"
     """Which training rows had these choices: all of them; or only those that were asked this question.
-    Or unknown, if they had no one question and one list of choices, or could not be read."""
+    Or unknown, if they had no one question and one list of choices, or could not be read.
+    "own question" is "alike" for rows that all end in one question of their own, which is not saved."""
     instruction: str = ""
     instruction_position: Literal["after", "before"] = "after"
     max_image_tokens: int = ModelConfig().max_image_tokens

@@ -13,6 +13,7 @@ from raft_fast.batch.task import Task
 from raft_fast.data.conversations import without_image_markers
 from raft_fast.data.layouts import Draft, Unasked
 from raft_fast.data.records import as_text
+from raft_fast.errors import UserError
 
 SENTIMENTS = "negative", "positive"
 REVIEW_QUESTION = "Is this review negative or positive?"
@@ -121,6 +122,11 @@ def _covers(choices: Sequence[str], rows: Iterable[Labelled]) -> bool:
 def _question_and_choices(rows: Sequence[Labelled], flag: str | None, task: Task) -> tuple[str, tuple[str, ...]]:
     """Returns the task's question and choices, unless --question or new classes in the training rows override them."""
     training = [row for row in rows if row.is_training]
+    if task.rows == "own question" and not (flag or training):
+        raise UserError(
+            f"{rows[0].draft.example.source} has no question, and the training rows all end in one of their own; "
+            "give that as --question"
+        )
     has_new_classes = bool(task.choices) and not _covers(task.choices, training)
     if task.question and flag in (None, task.question) and task.rows != "unknown" and not has_new_classes:
         return task.question, task.choices

@@ -221,9 +221,8 @@ def read_without_answers(
     Rows without their own question, choices or system prompt get the task's. --question and `choices` override it.
     """
     task = task or Task()
-    is_unknown = task.rows == "unknown" and config.question is None
-    lacks_question = is_unknown and task.question is None
-    lacks_choices = is_unknown and choices is None
+    lacks_question = task.rows in ("unknown", "own question") and config.question is None and task.question is None
+    lacks_choices = task.rows == "unknown" and config.question is None and choices is None
     if config.question == "":  # a text is then asked alone
         task = task.model_copy(update={"question": None})
     if lacks_question:

@@ -177,6 +177,8 @@ def _task_for_labelled_rows(training: Sequence[DataFile], saved: Task) -> Task:
         if not file.labelled:
             spelled_out += [draft.prompt for draft in file.drafts]
     task = task_of(spelled_out, saved)
+    if task.rows == "own question":
+        return saved.model_copy(update={"rows": task.rows})
     if task.question is None or task.rows == "unknown":
         return saved
     if not task.choices and any(file.labelled for file in training):

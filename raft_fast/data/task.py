@@ -46,6 +46,12 @@ def _whole_question(rows: Sequence[Example]) -> str | None:
     return question if question and len(set(map(prompt_key, rows))) > 1 else None
 
 
+def _end_alike(rows: Sequence[Example]) -> bool:
+    """Returns whether the rows ask one closing question about different texts."""
+    ending = released_question(rows)
+    return ending is not None and len(rows) > 1 and all(poses(row.question, False, ending) for row in rows)
+
+
 def task_of(training: Sequence[Example], base: Task) -> Task:
     """Returns `base` with the question, the choices and the system prompt that the training rows have in common."""
     asked = [row for row in training if row.task_question]
@@ -57,6 +63,8 @@ def task_of(training: Sequence[Example], base: Task) -> Task:
         rows = "mixed"
     if (asked and question is None) or (question and choices is None):
         rows = "unknown"
+    elif question is None and _end_alike(training):
+        rows = "own question"
     system = _only(row.system for row in training)
     return base.model_copy(update={"question": question, "choices": choices or (), "system": system, "rows": rows})
 

@@ -13,8 +13,9 @@ from raft_fast.batch.task import Task
 from raft_fast.cli import run_command
 from raft_fast.config import DataConfig
 from raft_fast.data.canonical import write_examples
-from raft_fast.data.reading import read_examples
+from raft_fast.data.reading import TEST, Part, read_data_set, read_examples, read_without_answers
 from raft_fast.data.task import task_of
+from raft_fast.errors import UserError
 from raft_fast.store.outputs import Outputs
 
 WORKED, PLAIN = "We add two and three, so the answer is 5.", "This long reply states no final value at all."
@@ -90,6 +91,23 @@ def test_the_rows_common_last_paragraph_is_the_question_only_if_the_user_says_so
     assert question_of(tmp_path / "rows.jsonl") is None and question_of(split) is None
     signed = "Signed by Dr Roe, ward 7"
     assert question_of(tmp_path / "rows.jsonl", question=signed) == signed
+
+
+def test_texts_are_never_asked_another_question_than_the_one_that_the_training_rows_end_in(tmp_path):
+    training, texts = tmp_path / "copy.jsonl", tmp_path / "texts.csv"
+    training.write_text(
+        "".join(json.dumps({"question": f"Note {n}.\n\nKind?", "answer": "x"}) + "\n" for n in range(2))
+    )
+    texts.write_text("text,label\nNote 7.,x\n")
+    parts, task = [Part(training), Part(texts, TEST)], task_of(read_examples(training), Task())
+    for read in (
+        lambda config: read_data_set(parts, config)[1].good,
+        lambda config: read_examples(texts, config, TEST, task=task),
+        lambda config: read_without_answers(texts, config, task),
+    ):
+        with pytest.raises(UserError, match="--question"):
+            read(DataConfig())
+        assert read(DataConfig(question="Kind?"))[0].question == "Note 7.\n\nKind?"
 
 
 def test_a_given_question_is_stored_apart_and_survives_a_copy(tmp_path):
