@@ -41,6 +41,7 @@ def forget_the_commands_logging():
 @pytest.fixture(autouse=True)
 def spare_the_garbage_collector():
     """DeepSpeed collects garbage several times as it starts, and would walk all that the libraries hold."""
+    gc.collect()  # walks only what the last test made. Frozen, such garbage would add up until a fork fails
     gc.freeze()
 
 
