@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -156,6 +157,25 @@ def _start_group(device: torch.device) -> None:
         raise UserError(f"port {port} is in use, perhaps by another run; give deepspeed a --master_port") from None
 
 
+@contextmanager
+def _cores_for_this_thread(device: torch.device) -> Iterator[None]:
+    """On a CPU, makes other threads, such as gloo's, run their operators alone.
+
+    Each would otherwise start a team of OpenMP threads. Once those outnumber the cores, OpenMP lets them all sleep
+    between operators, and waking them takes longer than a small operator does.
+    """
+    if device.type != "cpu":
+        yield
+        return
+    n_threads = torch.get_num_threads()
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(torch.set_num_threads, 1)  # holds for every thread that has run no operator yet
+    try:
+        yield
+    finally:
+        torch.set_num_threads(n_threads)
+
+
 def _leave_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -176,7 +196,7 @@ def join_ranks() -> Iterator[Ranks]:
     os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed needs it
     atexit.unregister(_leave_group)
     try:
-        with cudnn_switches():
+        with cudnn_switches(), _cores_for_this_thread(device):
             yield Ranks(dist.get_rank(), dist.get_world_size(), device)
     except RuntimeError as error:
         if re.search("gloo.*(closed by peer|reset by peer|Broken pipe)", str(error)):  # it has no class of its own
