@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from raft_fast.engine.ranks import own_device
+from raft_fast.engine.ranks import _cores_for_this_thread, own_device
 from raft_fast.engine.resident import ResidentModel
 from raft_fast.errors import UserError
 from raft_fast.model.packed import PackedModel
@@ -73,3 +74,18 @@ def test_what_earlier_work_has_left_on_the_gpu_counts_as_free():
     cycle.append(cycle)
     del cycle
     assert free_bytes() == pytest.approx(before, abs=2**26)
+
+
+def test_on_a_cpu_only_the_calling_thread_gets_the_cores():
+    def threads_of_another():
+        with ThreadPoolExecutor(1) as other:
+            return other.submit(torch.get_num_threads).result()
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with _cores_for_this_thread(torch.device("cpu")):
+            assert (torch.get_num_threads(), threads_of_another()) == (3, 1)
+        assert threads_of_another() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -182,7 +182,6 @@ def test_flash_attention_serves_the_tower_too(tiny_model, tmp_path, monkeypatch,
     assert_same_step(fast_step(folders, data, beta=30.0, kernels=Kernels("torch_varlen")), plain)
 
 
-@pytest.mark.slow
 def test_compiled_layers_give_the_same_step_and_compile_once(tiny_model, tmp_path, monkeypatch):
     if torch.device(DEVICE).type == "cpu":  # the same graphs and guards, without minutes of compiling C++
         monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
