@@ -17,10 +17,11 @@ from commands_of_e53ae9d import COMPARE, EVAL, PREDICT, PREPARE, REPORT, SAMPLE,
 from write_a6300dc import HERE, ROOT, Teacher, losses, run, run_until, write_lines
 
 from raft_fast.cli import COMMANDS
-from raft_fast.evaluation.journal import Journal
 
 
 def run_until_two_replies(command):
+    from raft_fast.evaluation.journal import Journal  # only that release has it
+
     add = Journal.add
 
     def interrupted(self, rows, replies):
