@@ -47,6 +47,8 @@ class Example:
     other_answers: tuple[str, ...] = ()  # these are right too, but only `answer` is trained on
     # The end of `question` that is the task's question, if any. It does not count when rows are compared.
     task_question: str | None = field(default=None, compare=False)
+    # The task's classes, if this row's answer is one of those. They are the task's, and no part of the row's content.
+    classes: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def has_pair(self) -> bool:

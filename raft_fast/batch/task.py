@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import PositiveFloat, ValidationError
 
 from raft_fast.batch.example import Example
 from raft_fast.config import ModelConfig, Settings
@@ -32,6 +32,8 @@ class Task(Settings):
     """For a row that is an image or a text alone. It follows the text, after an empty line."""
     choices: tuple[str, ...] = ()
     """For a row that has none of its own."""
+    classes: tuple[str, ...] = ()
+    """All the answers that the question has, spelled as they were trained on. Empty if its answers are open."""
     system: str | None = None
     """For a row that has none of its own."""
     rows: Literal["alike", "mixed", "unknown", "own question"] = "alike"
@@ -44,6 +46,10 @@ class Task(Settings):
     template: TemplateOptions = TemplateOptions()
     reasoning: bool | None = None
     """Whether the saved weights reason before they answer. None where only their recipe says so."""
+    ranks: Literal["names", "letters"] | None = None
+    """What the saved weights were trained to give of a class or a choice, and so what is ranked. None if neither."""
+    temperature: PositiveFloat | None = None
+    """Turns the ranked answers' log-probabilities into confidences. None unless it was fitted on held-out rows."""
 
     @classmethod
     def of(cls, config: ModelConfig) -> "Task":
