@@ -175,6 +175,9 @@ class GenerationConfig(Settings):
 
     generate: bool = True
     """When evaluating, generate answers. Without that there is no accuracy, only the metrics from likelihoods."""
+    decode: Literal["auto", "free", "ranked"] = "auto"
+    """Let the model write its reply, or take the likeliest of a row's classes or choices. With auto, those are ranked
+    if the weights were trained to give them. A server cannot rank, and is held to them where it can be."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply to generate. By default 32 tokens more than the longest answer, or 1024 with reasoning."""
     generation_batch_size: Annotated[PositiveInt | None, Affects.NOTHING] = None
