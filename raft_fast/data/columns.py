@@ -17,7 +17,9 @@ EXAMPLE_FIELDS = (
 _CANONICAL = {*EXAMPLE_FIELDS, "verbatim"}
 _SELDOM_TYPED = {"other_answers", "task_question", "verbatim"}  # a column with a similar name is no misspelling
 CONVERSATIONS = "messages", "conversations", "conversation"
-LABELS = "label", "labels", "sentiment", "class"
+_ANSWERING_LABELS = "label", "labels", "sentiment", "class"
+_TOPICS = "category", "intent", "topic"  # the label of a text or an image; beside a question they only describe it
+LABELS = *_ANSWERING_LABELS, *_TOPICS
 MARKS = "correctness_math_verify", "correctness_llama", "correctness", "is_correct", "correct"  # of generations
 UNSUPPORTED = "video", "videos", "audio", "audios", "tools"
 # Of a field's names, the first that a record has is read. Of the context's, all are.
@@ -123,7 +125,7 @@ def _column_of(free: list[str], mapping: dict[str, str], classes: tuple[str, ...
     labels = (
         ()
         if {*CONVERSATIONS, "chosen", "preferred_output", "chosen_messages"} & set(free)
-        else (*LABELS, *(classes if len(classes) == 1 else ()))
+        else (*_ANSWERING_LABELS, *(classes if len(classes) == 1 else ()))
     )
     answers = [name for name in _NAMES["answer"] if has_options or name != "answer_label"]
     usual = {**_NAMES, "answer": (*answers, *labels)}
@@ -136,6 +138,8 @@ def _column_of(free: list[str], mapping: dict[str, str], classes: tuple[str, ...
         found["text"] = ""
     if "answer" in mapping and "reference" not in mapping:
         found["reference"] = ""
+    if "answer" not in mapping and not any(found[field] for field in ("question", "answer", "reference", "solution")):
+        found["answer"] = next((name for name in _TOPICS if name in free), "")
     return {field: column for field, column in found.items() if column}
 
 

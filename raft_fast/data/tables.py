@@ -37,10 +37,12 @@ def _trimmed(cells: Sequence[str]) -> list[str]:
 
 
 def _named_header(rows: Sequence[list[str]], is_known: Callable[[str], bool]) -> Header | None:
-    """The first row that has two known columns."""
+    """The first row that has two known columns, or else the first line if it is one known name."""
     for number, names in enumerate(rows[:_HEADER_WITHIN], 1):
         if len(set(filter(is_known, map(field_name, names)))) >= 2:
             return Header(number, [name or f"column {index}" for index, name in enumerate(names, 1)])
+    if rows and len(rows[0]) == 1 and is_known(field_name(rows[0][0])):
+        return Header(1, rows[0])
     return None
 
 
@@ -102,7 +104,7 @@ def _csv_header(path: Path, top: list[str], is_known: Callable[[str], bool]) -> 
             return header, delimiter
     if not named:
         raise _no_header(path, first_rows)
-    return min(named, key=lambda found: found[0].line)
+    return min(named, key=lambda found: (len(found[0].names) == 1, found[0].line))
 
 
 def table_records(path: Path, options: FileOptions) -> Iterator[Record]:

@@ -16,7 +16,7 @@ import pytest
 from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, TrainConfig
 from raft_fast.data.canonical import write_examples
-from raft_fast.data.reading import TEST, VALIDATION, Part, read_data_set, read_examples
+from raft_fast.data.reading import TEST, VALIDATION, Part, read_data_set, read_examples, read_without_answers
 from raft_fast.errors import UserError
 from raft_fast.store.recipes import portable_settings
 from tests.data.published import LAYOUTS, write
@@ -379,3 +379,16 @@ def test_a_named_sheet_is_divided_by_its_split_column_too(tmp_path):
     save_workbook(tmp_path / "a.xlsx", New=rows, Old=rows[:2])
     assert [row.answer for row in read_examples(tmp_path / "a.xlsx:New")] == ["a"]
     assert [row.id for row in read_examples(tmp_path / "a.xlsx:Old")] == ["Old-1"]
+
+
+def test_a_category_is_the_label_of_a_text_but_not_the_answer_to_a_question(read):
+    assert read("text,category\nMy parcel is late.,delivery\n", "a.csv")[0].answer == "delivery"
+    assert read("text,category,target\nMy parcel is late.,delivery,urgent\n", "a.csv")[0].answer == "urgent"
+    with pytest.raises(UserError, match="answer"):
+        read("question,category\nWhy?,physics\n", "a.csv")
+
+
+def test_a_table_of_one_column_is_read_without_answers(tmp_path):
+    (tmp_path / "a.csv").write_text('text\nMy parcel is late\n"Twice, I was charged"\n')
+    rows = read_without_answers(tmp_path / "a.csv", DataConfig(question="Which?"))
+    assert [row.question for row in rows] == ["My parcel is late\n\nWhich?", "Twice, I was charged\n\nWhich?"]
