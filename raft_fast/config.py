@@ -114,6 +114,16 @@ def _as_written(paths: tuple[Path, ...]) -> str | list[str]:
 DataPaths = Annotated[
     tuple[Path, ...], Field(min_length=1), pydantic.BeforeValidator(_as_paths), pydantic.PlainSerializer(_as_written)
 ]
+
+
+def _class_names_or_file(value: Any) -> Any:
+    """A single value names a file, which a saved recipe must find from any folder."""
+    values = _as_paths(value)
+    if isinstance(values, list | tuple) and len(values) == 1:
+        return [str(Path(os.path.expanduser(str(values[0]))).resolve())]  # noqa: PTH111
+    return values
+
+
 AnswerFormat = Literal["auto", "text", "letter", "index0", "index1", "solution"]
 
 
@@ -126,6 +136,11 @@ class DataConfig(Settings):
     """FIELD=COLUMN pairs for columns that are not recognised, such as question=Frage. FIELD= leaves a field out."""
     question: str | None = None
     """What to ask of rows that have no question of their own: labelled images or texts."""
+    classes: Annotated[tuple[str, ...], pydantic.BeforeValidator(_class_names_or_file)] = ()
+    """All the answers that the question has: their names, or a file with one on each line. By default those of the
+    adapter, of the data's ClassLabel or folders, or else the training labels."""
+    system: str | None = None
+    """The system prompt of rows that have none of their own."""
     answer_format: AnswerFormat = "auto"
     """How answers are written, where a file leaves it open: as they stand, as a choice's letter, as its position
     counted from 0 or from 1, or at the end of a worked solution."""

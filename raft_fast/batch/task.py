@@ -1,5 +1,6 @@
 """What a model is asked. It is decided once for a data set, and saved with every adapter, checkpoint and export."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +15,7 @@ _FROM_SETTINGS = {"instruction", "instruction_position", "max_image_tokens"}
 
 
 class TemplateOptions(Settings):
-    """How the chat template is used."""
+    """How a prompt is laid out. A run keeps these from its first step on."""
 
     framing: Literal["template", "prompt"] = "template"
     """A reply stands where the template puts it; or straight after the prompt, for adapters that were trained so."""
@@ -22,6 +23,8 @@ class TemplateOptions(Settings):
     """What the template takes for today, as YYYY-MM-DD. None until an encoder has fixed it."""
     switch: str | None = None
     """The template's variable that turns thinking on and off. None if it has none, or until an encoder has found it."""
+    question_first: bool = False
+    """Whether the task's question and choices stand before a row's text, so that all rows share them as a prefix."""
 
 
 class Task(Settings):
@@ -29,7 +32,7 @@ class Task(Settings):
 
     format_version: Literal[1] = 1
     question: str | None = None
-    """For a row that is an image or a text alone. It follows the text, after an empty line."""
+    """For a row that is an image or a text alone. An empty line stands between it and the text."""
     choices: tuple[str, ...] = ()
     """For a row that has none of its own."""
     classes: tuple[str, ...] = ()
@@ -56,13 +59,29 @@ class Task(Settings):
         """Returns the part of a task that the settings decide."""
         return cls().with_settings(config)
 
+    @classmethod
+    def new(cls) -> "Task":
+        """Returns the task that training starts from. Weights without a saved task get `Task()`, the rows' order."""
+        return cls(template=TemplateOptions(question_first=True))
+
     def with_settings(self, config: ModelConfig) -> "Task":
         """Returns this task with the instruction and the image size of those settings."""
         return self.model_copy(update=config.model_dump(include=_FROM_SETTINGS))
 
+    def _ordered_text(self, example: Example) -> str:
+        """Returns the row's text, the question and the choices, in the order that was trained."""
+        if not (self.template.question_first and self.question) or example.images:
+            return example.question_with_choices
+        question = example.task_question or self.question
+        text = example.question.removesuffix(f"\n\n{question}")
+        if text == example.question:  # the row has a question of its own
+            return example.question_with_choices
+        shared = replace(example, question=question).question_with_choices
+        return f"{shared}\n\n{text}"
+
     def user_text(self, example: Example, is_trace: bool) -> str:
         """Returns the text of the prompt's last turn: the question, its choices, and for a trace the instruction."""
-        text = example.question_with_choices
+        text = self._ordered_text(example)
         if not (is_trace and self.instruction):
             return text
         if self.instruction_position == "before":

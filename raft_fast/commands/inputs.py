@@ -78,10 +78,10 @@ class ModelFit:
         return encoder
 
 
-def task_to_train_from(config: ModelConfig) -> Task | None:
-    """Returns the task of the adapter or tuned model that a new run starts from, or None if it starts from neither."""
-    task = trained_task(config)
-    if task and task.template.framing == "prompt":  # new training is in the template's own format
+def task_to_train_from(config: ModelConfig) -> Task:
+    """Returns the task of the adapter or tuned model that a run starts from, or else a new one."""
+    task = trained_task(config) or Task.new()
+    if task.template.framing == "prompt":  # new training is in the template's own format
         return task.model_copy(update={"template": TemplateOptions()})
     return task
 
@@ -113,7 +113,7 @@ def _read(config: TrainConfig, checkpoint: Path | None) -> Inputs:
     assert config.data is not None
     task = task_to_train_from(config)
     if checkpoint:
-        task = (task or Task()).model_copy(update={"template": template_of_run(checkpoint.parent)})
+        task = task.model_copy(update={"template": template_of_run(checkpoint.parent)})
     fit = ModelFit(config, task, checkpoint)
     parts = [Part(config.data, TRAINING, lambda row: fit(with_needed_traces(row, config)))]
     if config.eval_data:

@@ -40,10 +40,19 @@ def _canonical_row(example: Example, folder: Path) -> dict[str, Any]:
 def canonical_rows(examples: Sequence[Example], folder: Path) -> list[dict[str, Any]]:
     """Returns the rows without empty fields, and with image paths relative to `folder`.
 
+    The first row that is asked a question also has all that question's classes, as `task_classes`.
     If a reader's inferences could change any of them, all are marked `verbatim`. That holds in a copy of the file too.
     """
     mark = _VERBATIM if any(map(could_be_reinterpreted, examples)) else {}
-    return [_canonical_row(example, folder) | mark for example in examples]
+    rows = []
+    listed = set()  # the questions whose classes have been written
+    for example in examples:
+        row = _canonical_row(example, folder) | mark
+        if example.classes and example.task_question not in listed:
+            listed.add(example.task_question)
+            row["task_classes"] = example.classes
+        rows.append(row)
+    return rows
 
 
 def portable_rows(examples: Sequence[Example], folder: Path) -> list[dict[str, Any]]:

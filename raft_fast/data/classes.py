@@ -1,14 +1,105 @@
-"""Detects a classification task, and finds the class of each row."""
+"""A task's classes: how their names are spelled, whether answers are classes at all, and each row's class."""
 
-from collections import Counter
+import functools
+import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from raft_fast.batch.example import Example
+from raft_fast.data.formats import read_text
+from raft_fast.data.traces import is_long
+from raft_fast.errors import UserError
 from raft_fast.judge.choices import choice_meant
 from raft_fast.judge.matching import choice_of_label
 
 _MOST_SEEN_ONCE = 0.05  # of the rows. Open answers have many more that stand alone.
 _MOST_NAMED = 10
+_BETWEEN_LABELS = re.compile(r"\s*[,;|]\s*")
+_BETWEEN_WORDS = re.compile(r"_|(?<=[^\W\d])-(?=[^\W\d])")  # not the sign in B- or in -1
+SENTIMENT_OF = {"negative": "negative", "neg": "negative", "positive": "positive", "pos": "positive"}
+
+
+def readable(name: str) -> str:
+    """`001.Black_footed_Albatross` and `n02085620-Chihuahua` lose their numbers; `707-320` and `1.5` keep theirs."""
+    return re.sub(r"^(\d+\.(?=[^\W\d])|n\d{8}-)", "", name).replace("_", " ").strip() or name
+
+
+def class_key(name: str) -> str:
+    """Normalises a class name, so that its different spellings compare equal."""
+    name = unicodedata.normalize("NFKC", readable(name)).casefold().removesuffix(".")
+    return SENTIMENT_OF.get(name, _BETWEEN_WORDS.sub(" ", name))
+
+
+@functools.lru_cache(maxsize=8)
+def _by_key(classes: tuple[str, ...]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name in classes:
+        names[class_key(name)].append(name)
+    return dict(names)
+
+
+def as_class(label: str, classes: tuple[str, ...]) -> str:
+    """Returns the one class that the label spells, or else the label."""
+    matches = _by_key(classes).get(class_key(label), [])
+    return matches[0] if len(matches) == 1 else label
+
+
+def read_classes(flag: Sequence[str]) -> tuple[str, ...]:
+    """Returns the distinct names that --classes gives. A single value is a file with one name on each line."""
+    names = flag
+    if len(flag) == 1:
+        if not Path(flag[0]).is_file():
+            raise UserError(f"--classes: there is no file {flag[0]}; give one, or the names with spaces between them")
+        names = read_text(Path(flag[0])).split("\n")
+    names = [unicodedata.normalize("NFC", name.strip()) for name in names]
+    classes = tuple(dict.fromkeys(filter(None, names)))
+    if flag and len(classes) < 2:
+        raise UserError(f"--classes {' '.join(flag)}: a task needs two classes or more; a file has one on each line")
+    return classes
+
+
+def hold_several_labels(answers: Iterable[str], known: Iterable[str] = ()) -> bool:
+    """Returns whether any answer lists labels, such as `price, delivery`. `known` are the source's classes, if any.
+
+    Without those, each part must occur in another answer too, and one of them alone: `Salem, Oregon` is one label.
+    """
+    known = set(known)
+    distinct = set(answers) - known
+    lists = [set(_BETWEEN_LABELS.split(answer)) for answer in distinct]
+    counts = Counter(label for labels in lists for label in labels)
+    for labels in lists:
+        recur = labels & distinct and all(counts[label] > 1 for label in labels)
+        if len(labels) > 1 and (recur or labels <= known):
+            return True
+    return False
+
+
+def _recur(answers: Sequence[str]) -> bool:
+    return list(Counter(answers).values()).count(1) <= _MOST_SEEN_ONCE * len(answers)
+
+
+def classes_among(answers: Sequence[str], are_labels: bool) -> tuple[str, ...]:
+    """Returns the classes that the answers to one question plainly are, each in its commonest spelling; or else none.
+
+    `are_labels` says that their column is named so. Other answers must be short words, and nearly all recur.
+    """
+    counts = Counter(answers)
+    are_short = sum(map(is_long, counts)) <= len(counts) / 2
+    if are_labels:
+        are_classes = are_short or _recur(answers)
+    else:
+        are_words = all(any(map(str.isalpha, answer)) for answer in counts)
+        are_classes = are_short and are_words and _recur(answers)
+    if not are_classes:
+        return ()
+    spellings: dict[str, str] = {}
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        # `a` and `A` may be two letters, and `1.crane` and `2.crane` two things.
+        is_word = len(name) > 1 and not any(map(str.isdigit, name))
+        spellings.setdefault(class_key(name) if is_word else f"={name}", name)
+    return tuple(sorted(spellings.values())) if len(spellings) > 1 else ()
 
 
 def choice_named(answer: str, choices: Sequence[str]) -> str | None:
@@ -24,15 +115,15 @@ def label_of(row: Example) -> str:
 def class_labels(rows: Sequence[Example]) -> list[str] | None:
     """Returns each row's class, or None unless the answers are classes.
 
-    They are if all rows have the same choices; or, without choices, one question, or answers that nearly all recur.
+    They are if all rows have the task's classes or the same choices; or one question, or answers that nearly all recur.
     """
+    if rows and all(row.classes for row in rows):
+        return [row.answer for row in rows]
     if len({frozenset(row.choices) for row in rows}) != 1:
         return None
     labels = [label_of(row) for row in rows]
-    counts = Counter(labels)
-    answers_recur = list(counts.values()).count(1) <= _MOST_SEEN_ONCE * len(rows)
     has_one_question = len({row.question for row in rows}) == 1
-    return labels if rows[0].choices or (len(counts) > 1 and (has_one_question or answers_recur)) else None
+    return labels if rows[0].choices or (len(set(labels)) > 1 and (has_one_question or _recur(labels))) else None
 
 
 def lost_classes(rows: Sequence[Example], kept: Iterable[Example]) -> list[str]:

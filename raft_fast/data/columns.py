@@ -14,8 +14,9 @@ EXAMPLE_FIELDS = (
     *("id", "question", "answer", "choices", "images", "system", "history"),
     *("positives", "negatives", "filled_traces", "other_answers", "task_question"),
 )
-_CANONICAL = {*EXAMPLE_FIELDS, "verbatim"}
-_SELDOM_TYPED = {"other_answers", "task_question", "verbatim"}  # a column with a similar name is no misspelling
+_CANONICAL = {*EXAMPLE_FIELDS, "verbatim", "task_classes"}
+# A column with a name like one of these is no misspelling.
+_SELDOM_TYPED = {"other_answers", "task_question", "task_classes", "verbatim"}
 CONVERSATIONS = "messages", "conversations", "conversation"
 _ANSWERING_LABELS = "label", "labels", "sentiment", "class"
 _TOPICS = "category", "intent", "topic"  # the label of a text or an image; beside a question they only describe it

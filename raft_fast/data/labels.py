@@ -1,7 +1,6 @@
 """Chooses one question and one list of classes for the images and texts that have no question of their own."""
 
 import functools
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from raft_fast.batch.example import MOST_CHOICES
 from raft_fast.batch.task import Task
+from raft_fast.data.classes import SENTIMENT_OF, as_class, class_key, readable
 from raft_fast.data.conversations import without_image_markers
 from raft_fast.data.layouts import Draft, Unasked
 from raft_fast.data.records import as_text
@@ -20,7 +20,6 @@ REVIEW_QUESTION = "Is this review negative or positive?"
 _IMAGE_QUESTION = "What is shown in this image?"
 _TEXT_QUESTION = "What is the label of this text?"
 DEFAULT_QUESTIONS = REVIEW_QUESTION, _IMAGE_QUESTION, _TEXT_QUESTION
-_SENTIMENT_OF = {"negative": "negative", "neg": "negative", "positive": "positive", "pos": "positive"}
 
 
 class Labelled(NamedTuple):
@@ -36,38 +35,25 @@ class Labelled(NamedTuple):
         return _class_names(self.content.classes).get(self.draft.answer, self.draft.answer)
 
 
-def _readable(name: str) -> str:
-    """`001.Black_footed_Albatross` and `n02085620-Chihuahua` lose their numbers; `707-320` and `1.5` keep theirs."""
-    return re.sub(r"^(\d+\.(?=[^\W\d])|n\d{8}-)", "", name).replace("_", " ").strip() or name
-
-
 @functools.lru_cache(maxsize=8)
 def _class_names(classes: tuple[str, ...]) -> dict[str, str]:
     """Returns {a class as an answer spells it: its name in a prompt}."""
     written = [unicodedata.normalize("NFC", name.strip()) for name in classes]
-    names = {name: _readable(name) for name in written}
+    names = {name: readable(name) for name in written}
     # ImageNet has two classes called "crane", which only their numbers tell apart.
     if len(set(names.values())) < len(names):
         return {name: name for name in written}
     return names
 
 
-def _folded(name: str) -> str:
-    """Normalises a class name, so that its different spellings compare equal."""
-    name = unicodedata.normalize("NFKC", _readable(name)).casefold().removesuffix(".")
-    return _SENTIMENT_OF.get(name, name)
-
-
-def _as_choice(label: str, choices: Sequence[str]) -> str:
-    """Returns the one choice that the label spells, or else the label."""
-    if label in choices:
-        return label
-    matches = [choice for choice in choices if _folded(choice) == _folded(label)]
-    return matches[0] if len(matches) == 1 else label
+@functools.lru_cache(maxsize=8)
+def _source_classes(classes: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns a source's classes as a prompt names them. All its rows share the one tuple."""
+    return tuple(sorted(_class_names(classes).values()))
 
 
 def _are_sentiments(names: Iterable[str]) -> bool:
-    return all(name.lower() in _SENTIMENT_OF for name in names)
+    return all(name.lower() in SENTIMENT_OF for name in names)
 
 
 def _label_sets(rows: Sequence[Labelled]) -> list[tuple[str, ...]]:
@@ -90,12 +76,12 @@ def _merged(label_sets: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
     def precedence(labels: tuple[str, ...]) -> tuple[object, ...]:
         """Prefers the spelling in a source's list of classes, then a label that is already normalised."""
         is_single = len(labels) == 1
-        return is_single, is_single and labels[0] != _folded(labels[0]), labels
+        return is_single, is_single and labels[0] != class_key(labels[0]), labels
 
     names: list[str] = []
     for labels in sorted(label_sets, key=precedence):
-        known = set(map(_folded, names))
-        names += [label for label in labels if _folded(label) not in known]
+        known = set(map(class_key, names))
+        names += [label for label in labels if class_key(label) not in known]
         if len(names) > MOST_CHOICES:
             return ()
     return tuple(sorted(names))
@@ -109,14 +95,14 @@ def _own_task(rows: Sequence[Labelled], question: str | None) -> tuple[str, tupl
     if are_texts and _are_sentiments(names) and (names or question == REVIEW_QUESTION):
         return question or REVIEW_QUESTION, SENTIMENTS
     knows_classes = any(row.content.classes for row in rows)
-    has_sentiments = are_texts and set(SENTIMENTS) <= set(map(_folded, names))
+    has_sentiments = are_texts and set(SENTIMENTS) <= set(map(class_key, names))
     choices = _merged(label_sets) if knows_classes or has_sentiments else ()
     return question or (_TEXT_QUESTION if are_texts else _IMAGE_QUESTION), choices
 
 
-def _covers(choices: Sequence[str], rows: Iterable[Labelled]) -> bool:
+def _covers(choices: tuple[str, ...], rows: Iterable[Labelled]) -> bool:
     labels = {row.label for row in rows if row.label and not row.draft.choices}
-    return all(_as_choice(label, choices) in choices for label in labels)
+    return all(as_class(label, choices) in choices for label in labels)
 
 
 def _question_and_choices(rows: Sequence[Labelled], flag: str | None, task: Task) -> tuple[str, tuple[str, ...]]:
@@ -149,8 +135,9 @@ def _ask(row: Labelled, question: str, choices: tuple[str, ...]) -> None:
         asked = without_image_markers(as_text("--question", question))
         whole = asked
     shown = () if draft.choices else choices
-    draft.example = replace(draft.example, question=whole, choices=shown, task_question=asked)
-    draft.answer = _as_choice(row.label, choices)
+    classes = () if draft.choices else choices or _source_classes(row.content.classes)
+    draft.example = replace(draft.example, question=whole, choices=shown, task_question=asked, classes=classes)
+    draft.answer = as_class(row.label, choices)
 
 
 def ask_labelled_rows(rows: Sequence[Labelled], flag: str | None, task: Task) -> None:

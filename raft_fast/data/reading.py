@@ -19,6 +19,7 @@ from raft_fast.data.images import downloaded
 from raft_fast.data.layouts import Draft
 from raft_fast.data.rows import MOST_LISTED, BadRow, DataFile, file_options, parse_files
 from raft_fast.data.sources import loose_images, open_split
+from raft_fast.data.task import NO_QUESTION
 from raft_fast.errors import CannotGoOn, UserError
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,6 @@ RowCheck = Callable[[Example], object]  # raises a UserError for a row that it r
 
 _ROWS_AT_ONCE = 256
 _MOST_NAMED = 5  # sources
-_NO_QUESTION = "\ufdd0"  # a noncharacter, which stands for a question that is not known
 
 
 class Part(NamedTuple):
@@ -222,15 +222,15 @@ def read_without_answers(
     """
     task = task or Task()
     lacks_question = task.rows in ("unknown", "own question") and config.question is None and task.question is None
-    lacks_choices = task.rows == "unknown" and config.question is None and choices is None
+    lacks_choices = task.rows == "unknown" and config.question is None and choices is None and not config.classes
     if config.question == "":  # a text is then asked alone
         task = task.model_copy(update={"question": None})
     if lacks_question:
-        task = task.model_copy(update={"question": _NO_QUESTION})
+        task = task.model_copy(update={"question": NO_QUESTION})
     if choices is not None:
         if len(choices) > MOST_CHOICES:
-            raise UserError(f"{len(choices)} --choices, and the limit is {MOST_CHOICES}; list them in --question")
-        task = task.model_copy(update={"choices": tuple(choices), "rows": "alike"})
+            raise UserError(f"{len(choices)} --choices, and the limit is {MOST_CHOICES}; give them as --classes")
+        task = task.model_copy(update={"choices": tuple(choices), "classes": (), "rows": "alike"})
 
     part = Part(paths, TEST, check_row)
     files = open_part(part, config, needs_answers=False)

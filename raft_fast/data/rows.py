@@ -1,23 +1,28 @@
 """Parses files in two passes: each record by itself, and then what depends on the whole data set."""
 
+import functools
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from raft_fast.batch.example import MOST_CHOICES, Example
+from raft_fast.batch.images import ImageFile
 from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig
 from raft_fast.data.choices import unprefixed
-from raft_fast.data.columns import Columns
+from raft_fast.data.classes import as_class, read_classes
+from raft_fast.data.columns import LABELS, Columns
 from raft_fast.data.conventions import add_answers, answer_formats
 from raft_fast.data.formats import FileOptions
 from raft_fast.data.images import ImageFinder
 from raft_fast.data.labels import DEFAULT_QUESTIONS, Labelled, ask_labelled_rows
 from raft_fast.data.layouts import Draft, draft_of
-from raft_fast.data.records import Record, check_size
+from raft_fast.data.records import Record, as_texts, check_size
 from raft_fast.data.reshaping import reshaped
-from raft_fast.data.task import poses, released_question, task_of, with_task
+from raft_fast.data.task import NO_QUESTION, asked_as_trained, classes_of, poses, released_question, task_of, with_task
 from raft_fast.data.traces import Notes
 from raft_fast.errors import CannotGoOn, UserError
 
@@ -56,6 +61,7 @@ class DataFile:
         self.name = name
         self.is_training = is_training
         self.rows: list[Draft | BadRow] = []
+        self.has_label_column = False
         self._records = records
         self._flag = config.question
         self._id_prefix = id_prefix
@@ -66,6 +72,7 @@ class DataFile:
         self._find_image = ImageFinder(config.download_images)
         self._source_of_id: dict[str, str] = {}
         self._images_of_index: dict[str, list[Path | str]] = {}
+        self._stored_classes: dict[str | None, tuple[str, ...]] = {}  # by the task's question
         self._seen_columns: set[str] = set()
         self._unused_columns: set[str] = set()
         self._notes = Notes()
@@ -97,6 +104,7 @@ class DataFile:
                 self._mark_task_question(released_question([draft.example for draft in self.drafts]))
             for draft in self.drafts:
                 draft.is_verbatim = True
+        self._restore_classes()
         for known in (self._flag, task.question, *DEFAULT_QUESTIONS):
             self._mark_task_question(known)
         undecided = [draft for draft in self.drafts if not draft.is_verbatim]
@@ -116,7 +124,7 @@ class DataFile:
             if isinstance(row, Draft) and row.problem:
                 self.rows[index] = BadRow(row.example.source, row.problem)
 
-        examples = with_task([draft.prompt for draft in self.drafts], task, self.is_training)
+        examples = with_task([self._as_asked(draft, task) for draft in self.drafts], task, self.is_training)
         for draft, example in zip(self.drafts, examples, strict=True):
             draft.example = example
 
@@ -137,16 +145,23 @@ class DataFile:
         for column, fault in record.faults.items():
             if roles.is_read(column, self._needs_answers):
                 raise UserError(f"{column!r} holds {fault}")
-        used = {"split"}
+        used = {"split", "task_classes"}
         draft = draft_of(
             record.fields, roles, default_id, record.source, question, used, self._notes, self._needs_answers
         )
         self._unused_columns |= record.fields.keys() - used
+        self.has_label_column |= roles.column_of.get("answer") in LABELS
+        classes = as_texts("'task_classes'", record.fields.get("task_classes"))
+        if classes:
+            self._stored_classes[draft.example.task_question] = classes
         name = draft.example.id
         earlier = self._source_of_id.setdefault(name, record.source)
         if earlier != record.source:
             raise UserError(f"the id {name!r} is already used at {earlier}; --columns id= numbers the rows anew")
         draft.images = self._images(record, draft.images)  # now, so that no embedded image stays in memory
+        # Until the images are decoded, their paths tell the rows apart.
+        unread = tuple(ImageFile(path=Path(image), width=0, height=0, digest=str(image)) for image in draft.images)
+        draft.example = replace(draft.example, images=unread)
         if draft.other_answers and roles.column_of.get("reference") == "answers":
             self._notes["rows have differing answers, of which the commonest is the label"] += 1
         return draft
@@ -160,6 +175,28 @@ class DataFile:
         if found and isinstance(index, str):
             self._images_of_index[index] = found
         return found
+
+    def _restore_classes(self) -> None:
+        """Gives each row the classes that its file lists. Earlier releases stored them only as every row's choices."""
+        stored = self._stored_classes
+        if self._is_ours and not stored:
+            task = task_of([draft.prompt for draft in self.drafts], Task())
+            if task.question and all(draft.answer in (*task.choices, "") for draft in self.drafts):
+                stored = {task.question: task.choices}
+        for draft in self.drafts:
+            classes = stored.get(draft.example.task_question)
+            if classes and draft.prompt.choices in ((), classes):
+                draft.example = replace(draft.example, classes=classes)
+
+    def _as_asked(self, draft: Draft, task: Task) -> Example:
+        """Returns the row's example. The default question and the choices of a stored split give way to the task's."""
+        row = draft.prompt
+        is_known = task.question not in (None, NO_QUESTION) and task.rows != "unknown"
+        if self.is_training or draft.unasked or not is_known or row.choices not in ((), row.classes):
+            return row
+        if row.task_question in (task.question, *DEFAULT_QUESTIONS):
+            return asked_as_trained(row, self._flag or task.question or "", task)
+        return row
 
     def _mark_task_question(self, question: str | None) -> None:
         """Makes `question` the `task_question` of each row that spells it out, and has no other."""
@@ -186,8 +223,52 @@ def _task_for_labelled_rows(training: Sequence[DataFile], saved: Task) -> Task:
     return task
 
 
+def _with_given_classes(draft: Draft, given: tuple[str, ...], task: Task) -> None:
+    """Gives the row the classes of --classes. They are shown as its choices, unless the weights trained without any."""
+    row = draft.example
+    is_shown = row.choices or (draft.unasked and not task.question)
+    choices = given if is_shown and len(given) <= MOST_CHOICES else ()
+    draft.example = replace(row, classes=given, choices=choices, answer=as_class(row.answer, given))
+
+
+def _add_classes(files: Sequence[DataFile], given: tuple[str, ...], task: Task) -> None:
+    """Decides the classes of each question in the training files, or in the held-out ones. `given` is --classes."""
+    by_question: dict[str | None, list[Draft]] = defaultdict(list)
+    labelled = set(DEFAULT_QUESTIONS)  # the questions whose answers are in a column of labels
+    for file in files:
+        for draft in file.drafts:
+            row = draft.example
+            has_own_choices = draft.choices and row.choices not in ((), row.classes, task.classes)
+            if not has_own_choices:
+                by_question[row.task_question].append(draft)
+            if file.has_label_column and row.task_question:
+                labelled.add(row.task_question)
+
+    for question, drafts in by_question.items():
+        is_training = files[0].is_training
+        if given and (question or len(by_question) == 1):
+            for draft in drafts:
+                _with_given_classes(draft, given, task)
+            continue
+        classes = classes_of([draft.example for draft in drafts], task, is_training, question in labelled)
+        spell = functools.cache(functools.partial(as_class, classes=classes))
+        for draft in drafts:
+            draft.example = replace(draft.example, classes=classes, answer=spell(draft.example.answer))
+
+
+def _refuse_unlisted(file: DataFile, given: tuple[str, ...]) -> None:
+    """Makes a bad row of each training row whose answer is none of --classes."""
+    listed = set(given)
+    for index, row in enumerate(file.rows):
+        if isinstance(row, Draft) and row.example.classes is given and row.example.answer not in listed:
+            file.rows[index] = BadRow(row.example.source, f"its answer {row.example.answer[:80]!r} is not in --classes")
+
+
 def parse_files(files: Sequence[DataFile], config: DataConfig, saved: Task) -> None:
     """Fills in each file's `rows`, under one task. `saved` is that of the weights that the command starts from."""
+    given = tuple(as_class(name, saved.classes) for name in read_classes(config.classes))
+    system = {} if config.system is None else {"system": config.system}
+    saved = saved.model_copy(update=system)
     training = [file for file in files if file.is_training]
     held_out = [file for file in files if not file.is_training]
     for file in training:
@@ -200,7 +281,12 @@ def parse_files(files: Sequence[DataFile], config: DataConfig, saved: Task) -> N
     formats = iter(answer_formats([file.drafts for file in training + held_out], config.answer_format))
     for file in training:
         file.finish(next(formats), saved)
+    _add_classes(training, given, saved)
+    if given:
+        for file in training:
+            _refuse_unlisted(file, given)
     if training:
-        task = task_of([draft.example for file in training for draft in file.drafts], saved)
+        task = task_of([draft.example for file in training for draft in file.drafts], saved).model_copy(update=system)
     for file in held_out:
         file.finish(next(formats), task)
+    _add_classes(held_out, given, task)

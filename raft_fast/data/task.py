@@ -6,16 +6,18 @@ from typing import TypeVar
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
+from raft_fast.data.classes import as_class, classes_among, hold_several_labels
 from raft_fast.data.overlap import prompt_key
 
 _Value = TypeVar("_Value")
 _PARAGRAPH_BREAK = "\n\n"
+NO_QUESTION = "\ufdd0"  # a noncharacter, which stands for a question that is not known
 
 
 def _only(values: Iterable[_Value]) -> _Value | None:
     """Returns the value if all are the same, and else None."""
-    distinct = set(values)
-    return distinct.pop() if len(distinct) == 1 else None
+    values = list(values)
+    return values[0] if values and values.count(values[0]) == len(values) else None
 
 
 def released_question(rows: Sequence[Example]) -> str | None:
@@ -53,7 +55,7 @@ def _end_alike(rows: Sequence[Example]) -> bool:
 
 
 def task_of(training: Sequence[Example], base: Task) -> Task:
-    """Returns `base` with the question, the choices and the system prompt that the training rows have in common."""
+    """Returns `base` with the question, choices, classes and system prompt that the training rows have in common."""
     asked = [row for row in training if row.task_question]
     question = _only(row.task_question for row in asked) if asked else _whole_question(training)
     choices = _only(row.choices for row in training)
@@ -66,7 +68,17 @@ def task_of(training: Sequence[Example], base: Task) -> Task:
     elif question is None and _end_alike(training):
         rows = "own question"
     system = _only(row.system for row in training)
-    return base.model_copy(update={"question": question, "choices": choices or (), "system": system, "rows": rows})
+    classes = _only(row.classes for row in asked or training)
+    found = {"question": question, "choices": choices or (), "classes": classes or (), "system": system, "rows": rows}
+    return base.model_copy(update=found)
+
+
+def asked_as_trained(row: Example, question: str, task: Task) -> Example:
+    """Returns a held-out row with that question and the task's choices, in place of those that it was stored with."""
+    assert row.task_question
+    text = row.question.removesuffix(row.task_question)
+    classes = task.choices or row.classes
+    return replace(row, question=text + question, task_question=question, choices=task.choices, classes=classes)
 
 
 def _takers_of_choices(rows: Sequence[Example], task: Task, is_training: bool) -> set[str]:
@@ -97,3 +109,46 @@ def with_task(rows: Sequence[Example], task: Task, is_training: bool) -> list[Ex
             row = replace(row, system=task.system)
         completed.append(row)
     return completed
+
+
+def _has_classes_of(task: Task, rows: Sequence[Example], is_training: bool) -> bool:
+    """Returns whether rows that are asked one question belong to the task. In training, no class may be new."""
+    question = rows[0].task_question
+    if not task.classes or (task.question and not question):
+        return False
+    answers = [row.answer for row in rows if row.answer]
+    strangers = {answer for answer in set(answers) if as_class(answer, task.classes) not in task.classes}
+    if is_training or not strangers:
+        return not strangers
+    if question and question == task.question:
+        return True
+    return sum(answer in strangers for answer in answers) < len(answers) / 2
+
+
+def classes_of(rows: Sequence[Example], task: Task, is_training: bool, are_labels: bool) -> tuple[str, ...]:
+    """Returns the classes of rows that are asked one question, or none if their answers are open or list labels.
+
+    They are the choices that the rows are shown, the task's classes, those of the rows' sources, or else the answers.
+    `are_labels` says that the answers' column is named so.
+    """
+    shown = _only(row.choices for row in rows)
+    answers = [row.answer for row in rows if row.answer]
+    if shown:
+        are_names = any(row.classes == shown for row in rows) or task.classes == shown
+        return shown if are_names else ()
+    if _has_classes_of(task, rows, is_training):
+        return task.classes
+
+    known: list[str] = []
+    for of_source in sorted({row.classes for row in rows}):
+        so_far = tuple(known)
+        taken = set(known)
+        known += [name for name in of_source if as_class(name, so_far) not in taken]
+    if hold_several_labels(answers, known):
+        return ()
+    if known:
+        of_sources = tuple(known)
+        return tuple(sorted({as_class(answer, of_sources) for answer in set(answers)}.union(known)))
+    if rows[0].task_question or _whole_question(rows):
+        return classes_among(answers, are_labels)
+    return ()

@@ -81,7 +81,11 @@ def _read_datasets(collator: RAFTCollator, datasets: dict[str, Any]) -> dict[str
     for source, rows in zip(sources, read_sources(sources, collator.config, collator.encoder), strict=True):
         examples[source.name] = rows
     if "train_dataset" in examples:
-        collator.encoder.task = task_of(examples["train_dataset"], collator.encoder.task)
+        task = task_of(examples["train_dataset"], collator.encoder.task)
+        if isinstance(datasets["train_dataset"], IterableDataset) and not (collator.config.classes or task.choices):
+            task = task.model_copy(update={"classes": ()})  # its first rows may not have them all
+        template = task.template.model_copy(update={"question_first": True})
+        collator.encoder.task = task.model_copy(update={"template": template})
     return examples
 
 

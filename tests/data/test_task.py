@@ -158,7 +158,7 @@ def test_training_on_from_an_adapter_keeps_its_task_in_the_templates_own_format(
     config = TrainConfig(model=str(model), adapter=adapter, data=data, objective="sft", output=tmp_path / "run")
     inputs = read_inputs(config)
     assert inputs.training[0].question_with_choices == "Text<br />0.\n\nMood?\nA. bad\nB. fair\nC. good"
-    assert inputs.encoder.task == saved.with_settings(config)
+    assert inputs.encoder.task == saved.with_settings(config).model_copy(update={"classes": saved.choices})
 
 
 def test_a_resumed_run_keeps_its_checkpoints_template_options_and_a_new_run_in_its_place_does_not(tiny_model, tmp_path):
@@ -177,3 +177,92 @@ def test_a_resumed_run_keeps_its_checkpoints_template_options_and_a_new_run_in_i
     Task(template=TemplateOptions(date="2001-02-03")).save(checkpoint)
     OUTPUTS.record_folder(checkpoint)
     assert read_inputs(config).encoder.task.template.date == "2001-02-03"
+
+
+def photos(folder, names, question="Which fruit?"):
+    """Rows that all have one question of their own, as a user writes them."""
+    classes(folder, *names, "spare")
+    rows = [{"images": [f"{name}/{folder.name}.png"], "question": question, "answer": name} for name in names]
+    return save(folder / "rows.jsonl", rows + [row | {"images": [f"spare/{folder.name}.png"]} for row in rows])
+
+
+def asked(*answers):
+    return [{"text": f"Text {number}.", "answer": answer} for number, answer in enumerate(answers)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "question", "expected"),
+    [
+        (texts("card_lost", "refund"), None, ("card_lost", "refund")),
+        (texts("2", "1", "2"), None, ("1", "2")),
+        (texts("Refund", "refund", "refund", "a", "A"), None, ("A", "a", "refund")),
+        (texts("Salem, Oregon", "Salem, Ohio", "Bend, Oregon"), None, ("Bend, Oregon", "Salem, Ohio", "Salem, Oregon")),
+        (texts("price", "delivery", "price, delivery"), None, ()),
+        (asked("late", "lost", "late", "lost"), "Why?", ("late", "lost")),
+        (asked("late", "lost", "torn"), "Why?", ()),
+        (asked("3", "4", "3", "4"), "How many?", ()),
+        ([{"question": f"Is {n} odd?", "answer": ["no", "yes"][n % 2]} for n in range(4)], None, ()),
+    ],
+)
+def test_only_a_file_that_is_plainly_one_of_classes_has_them(read, rows, question, expected):
+    found = read(rows, question=question)
+    assert {row.classes for row in found} == {expected}
+    assert task_of(found, Task()).classes == expected
+    assert not expected or all(row.answer in expected for row in found)
+
+
+@pytest.mark.parametrize("count", [3, 30])
+def test_given_classes_survive_stored_rows_that_lack_some_and_reach_every_later_row(read, tmp_path, count):
+    names = tuple(f"kind_{number}" for number in range(count))
+    (tmp_path / "classes.txt").write_text("\r\n".join(names) + "\r\n\r\n", "utf-8-sig")
+    rows = read(texts("Kind 0", "kind_1"), classes=tmp_path / "classes.txt")
+    write_examples(tmp_path / "stored.jsonl", rows)
+    assert (tmp_path / "stored.jsonl").read_text().count("task_classes") == 1
+    task = task_of(read_examples(tmp_path / "stored.jsonl"), Task())
+    assert (set(task.classes), task.choices) == (set(names), names if count <= 26 else ())
+
+    held_out = read_examples(save(tmp_path / "test.jsonl", texts("KIND_2", "other")), None, TEST, task=task)
+    bare = read_without_answers(save(tmp_path / "bare.jsonl", [{"text": "New."}]), DataConfig(), task)
+    assert [row.answer for row in rows + held_out] == ["kind_0", "kind_1", "kind_2", "other"]
+    assert {(row.classes, row.choices) for row in held_out + bare} == {(task.classes, task.choices)}
+
+
+def test_classes_are_given_to_rows_with_their_own_questions_and_a_label_outside_them_is_a_bad_row(read):
+    rows = [{"question": "Is 2 odd?", "answer": "no"}, {"question": "Is 3 odd?", "answer": "maybe"}]
+    with pytest.raises(UserError, match=r"rows\.jsonl:2: its answer 'maybe' is not in --classes"):
+        read(rows, classes=("yes", "no"))
+    [row] = read(rows[:1], classes=("yes", "no"))
+    assert (row.classes, row.choices) == (("yes", "no"), ())
+    with pytest.raises(UserError, match="names with spaces between them"):
+        read(rows, classes=("yes,no",))
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_held_out_photos_are_asked_and_spelled_as_the_weights_were_trained(tmp_path, is_prepared):
+    names = ("Golden-Delicious", "Pink_Lady")
+    task = task_of(read_examples(photos(tmp_path / "a", names)), Task())
+    assert (task.question, task.choices, task.classes) == ("Which fruit?", (), names)
+    test = classes(tmp_path / "b", "Golden_Delicious", "Pink_Lady")
+    if is_prepared:
+        write_examples(tmp_path / "test.jsonl", read_examples(test))
+        test = tmp_path / "test.jsonl"
+    rows = read_examples(test, None, TEST, task=task)
+    assert [(task.user_text(row, False), row.answer, row.classes) for row in rows] == [
+        ("Which fruit?", name, names) for name in names
+    ]
+    assert read_parts(tmp_path / "a/rows.jsonl", test)[1] == rows
+
+
+def test_a_new_task_puts_what_texts_share_first_and_a_stored_one_keeps_its_order(read, tmp_path):
+    rows = read(texts("bad", "good"), question="Mood?", classes=("bad", "good"), system="Judge.")
+    task = task_of(rows, Task.new())
+    assert task.system == "Judge."
+    assert task.user_text(rows[0], False) == "Mood?\nA. bad\nB. good\n\nText<br />0."
+    stored = task.model_dump()
+    del stored["template"]["question_first"]
+    assert Task(**stored).user_text(rows[0], False) == "Text<br />0.\n\nMood?\nA. bad\nB. good"
+
+    [photo] = read([{"text": "Seen.", "image": "pics/a.png", "label": "bad"}], question="Mood?")
+    assert task.user_text(photo, False) == "Seen.\n\nMood?"
+    own = read([{"question": f"Text {n}.\n\nMood?", "answer": "bad"} for n in range(2)])
+    assert task_of(own, Task.new()).user_text(rows[0], False).startswith("Text")

@@ -167,7 +167,7 @@ def read_splits(
     """
     task = task_to_train_from(config)
     if template:
-        task = (task or Task()).model_copy(update={"template": template})
+        task = task.model_copy(update={"template": template})
     fit = ModelFit(config, task)
     given = _read(config, fit, task)
     splits = _with_stored_split(given, config, stored) if stored else _with_held_out(given, config)
