@@ -5,6 +5,7 @@ HTTP 200, and limits neither the duration nor the size of a reply.
 """
 
 import email.utils
+import ipaddress
 import json
 import logging
 import os
@@ -33,6 +34,7 @@ _NOTICEABLE_WAIT_SECONDS = 30
 _LONGEST_WAIT_SECONDS = 24 * 3600
 _RETRYABLE_STATUSES = 408, 409, 425, 429, 498, 499  # and all from 500 on
 _RETRYABLE_WITH_RETRY_AFTER = 402, 403, 413, 423, 424  # as when credit is held by the requests under way
+_USUAL_VARIABLE = "OPENAI_API_KEY"
 _SHORTEST_KEY = 8  # shorter ones are placeholders
 _ACCOUNT_HEADERS = {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}
 
@@ -43,6 +45,7 @@ class Response:
     text: str  # the body, or else the cause; never with the API key
     wait: float | None = None  # the seconds that the server asks to wait
     has_retry_after: bool = False
+    has_timed_out: bool = False
 
 
 def extra_fields(extra_body: str | None) -> dict[str, Any]:
@@ -67,6 +70,13 @@ def public_address(base_url: str | None) -> str:
     """Returns the URL without its password and query, for messages and files."""
     url = _parse_url(base_url)
     return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def _is_this_machine(host: str | None) -> bool:
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host or "")
+        return address.is_loopback or address.is_unspecified  # servers print 0.0.0.0 as their address
+    return host == "localhost"
 
 
 def _seconds_to_wait(headers: httpx2.Headers) -> float | None:
@@ -95,19 +105,35 @@ async def _read_body(response: httpx2.Response) -> str:
 class Connection:
     def __init__(self, config: ConnectionSettings) -> None:
         self._config = config
-        self._key = os.environ.get(config.api_key_env, "").strip()
+        self._url = _parse_url(config.base_url)
+        self._is_local_http = self._url.scheme == "http" and _is_this_machine(self._url.hostname)
+        self._variable = config.api_key_env or _USUAL_VARIABLE
+        # A key that merely stands in the environment must not cross the network unencrypted.
+        self._may_send_key = bool(config.api_key_env) or self._url.scheme == "https" or self._is_local_http
+        self._key = os.environ.get(self._variable, "").strip() if self._may_send_key else ""
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError("the API key holds characters that a key cannot have")
-        self._url = _parse_url(config.base_url)
         self._announced_until = 0.0
         self.address = public_address(config.base_url)
-        self.has_key = bool(self._key)
+
+    def key_problem(self) -> str:
+        """Returns what to say when the server answers 401."""
+        if not self._may_send_key:
+            return (
+                "an API key is needed, and over plain HTTP to another machine it is sent only if you name its "
+                f"variable: --api-key-env {self._variable}"
+            )
+        source = "the variable that --api-key-env names"  # not quoted, since some give the key itself there
+        if not self._config.api_key_env:
+            source = self._variable
+        problem = "was refused" if self._key else "is needed, and the variable is not set"
+        return f"the API key, from {source}, {problem}"
 
     def new_client(self) -> httpx2.AsyncClient:
         """Returns a client for the other methods. It belongs to the event loop that first uses it."""
         headers = {"Authorization": f"Bearer {self._key or 'none'}", "Accept": "application/json"}
         for variable, header in _ACCOUNT_HEADERS.items():
-            if os.environ.get(variable):
+            if self._may_send_key and os.environ.get(variable):
                 headers[header] = os.environ[variable]
         if self._key and "api-version" in parse_qs(self._url.query):
             headers["api-key"] = self._key  # Azure's name for it
@@ -119,6 +145,7 @@ class Connection:
             limits=httpx2.Limits(max_connections=None),
             # On a redirect to another host httpx removes the Authorization header, but would pass Azure's on.
             follow_redirects="api-key" not in headers,
+            trust_env=not self._is_local_http,  # HTTP_PROXY would take the request, and the key, to another machine
         )
 
     def _without_key(self, text: str) -> str:
@@ -133,7 +160,8 @@ class Connection:
                 async with client.stream("POST" if body else "GET", path, json=body) as response:
                     text = await _read_body(response)
         except TimeoutError:
-            return Response(None, f"no whole reply within {seconds:g} s" + (" (--timeout)" if body else ""))
+            flag = " (--timeout)" if body else ""
+            return Response(None, f"no whole reply within {seconds:g} s{flag}", has_timed_out=True)
         except (httpx2.HTTPError, OSError) as error:
             return Response(None, self._without_key(str(error) or type(error).__name__))
         status = status_in_body(text) if response.is_success else response.status_code
@@ -152,15 +180,20 @@ class Connection:
                 return
         raise UserError(f"cannot reach {self.address}: {response.text}")
 
-    async def post(self, client: httpx2.AsyncClient, body: dict[str, Any], is_model_known: bool) -> Response:
+    async def post(
+        self, client: httpx2.AsyncClient, body: dict[str, Any], is_model_known: bool, can_ask_for_fewer: bool
+    ) -> Response:
         """Asks for a chat completion. Returns the first response that is not retryable, or else the last.
 
         `is_model_known` says that this model has answered before. Some servers answer an unknown one with 500.
+        If the caller `can_ask_for_fewer` completions, a time-out is returned at once: it would only recur.
         """
         backoff = _FIRST_WAIT_SECONDS
         n_retries = 0
         while True:
             response = await self._send(client, "chat/completions", body, self._config.timeout)
+            if response.has_timed_out and can_ask_for_fewer:
+                return response
             if n_retries == self._config.retries or not _is_retryable(response, is_model_known):
                 return response
             await self._wait(response, backoff)

@@ -62,6 +62,9 @@ class Dialect:
             fields["n"] = n_choices
         return fields
 
+    def ask_for_fewer_than(self, n_choices: int) -> None:
+        self.most_choices = min(self.most_choices, n_choices // 2)
+
     def drop_refused_field(self, sent: dict[str, Any], complaint: str) -> bool:
         """Stops sending a field that the complaint is about. Returns whether there was one."""
         named = {name for name in sent if re.search(rf"(?<![\w\\]){name}\b", complaint)}
@@ -77,7 +80,7 @@ class Dialect:
         elif neutral:  # at 1 it changes nothing, so the samples stay the ones that were asked for
             self._sampling = _without(self._sampling, {neutral[0]})
         elif "n" in sent and ("n" in named or _ABOUT_N.search(complaint)):
-            self.most_choices = min(self.most_choices, sent["n"] // 2)
+            self.ask_for_fewer_than(sent["n"])
         else:
             return False
         return True

@@ -53,8 +53,8 @@ class ConnectionSettings(Settings):
 
     base_url: str | None = None
     """An OpenAI-compatible server, such as http://localhost:8000/v1 or https://api.openai.com/v1."""
-    api_key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds the server's key, if it needs one."""
+    api_key_env: str | None = None
+    """The variable that holds the server's key. By default OPENAI_API_KEY, but only for HTTPS or this machine."""
     concurrency: PositiveInt = 8
     """The most requests that the server has at once."""
     retries: NonNegativeInt = 8

@@ -125,7 +125,11 @@ class ServerTeacher:
         while True:
             fields = dialect.fields(request.count)
             body = {"model": self._generation.model, "messages": messages} | fields | self._extra_fields
-            response = await self._connection.post(client, body, self._is_model_known)
+            response = await self._connection.post(client, body, self._is_model_known, "n" in fields)
+            if response.has_timed_out and "n" in fields:
+                dialect.ask_for_fewer_than(fields["n"])
+                self._dialect.ask_for_fewer_than(fields["n"])
+                continue
             if response.status is None:
                 return Reply(failure=f"{response.text}; tried {self._config.retries + 1} times")
             if response.status == 200:
@@ -147,8 +151,7 @@ class ServerTeacher:
         address = self._connection.address
         model = self._generation.model
         if status == 401:  # its text may quote part of the key
-            problem = "was refused" if self._connection.has_key else "is needed, and the variable is not set"
-            raise UserError(f"{address}: the API key, from the variable that --api-key-env names, {problem}")
+            raise UserError(f"{address}: {self._connection.key_problem()}")
         is_about_the_model = status == 403 or (status in (400, 422) and model in complaint)
         is_hopeless = status in (402, 404, 405) or "insufficient_quota" in complaint
         if is_hopeless or (is_about_the_model and not self._is_model_known):

@@ -19,6 +19,8 @@ from raft_fast.batch.task import Task
 from raft_fast.cli import run_command
 from raft_fast.data.reading import read_examples
 from raft_fast.data.task import task_of
+from raft_fast.teacher import connection
+from raft_fast.teacher.prompts import ConnectionSettings
 from reference import tiny
 from tests.launching import RAFT_FAST, ROOT, flags
 
@@ -486,3 +488,51 @@ def test_a_full_disk_is_named_and_the_journal_stays_good(settings, monkeypatch, 
     assert capsys.readouterr().err.endswith("traces.jsonl.completions: No space left on device\n")
     assert sample(settings) == sample(settings) == 0
     assert pool_sizes(settings) == [6] * 5
+
+
+def test_completions_that_pass_the_time_out_are_asked_for_fewer_at_once(server, settings):
+    released = threading.Event()
+
+    def behaviour(body, number):
+        if body.get("n", 1) > 3:
+            released.wait()
+        return willing(body, number)
+
+    server.behaviour = behaviour
+    status = sample(settings | {"timeout": 1, "retries": 0})
+    released.set()
+    assert status == 0 and pool_sizes(settings) == [6] * 5
+    assert [request.get("n", 1) > 3 for request in server.requests].count(True) == 1
+
+
+@pytest.mark.parametrize(
+    ("address", "is_sent"),
+    [
+        *((f"http://{host}:8000/v1", True) for host in ("localhost", "127.0.0.1", "[::1]", "0.0.0.0")),
+        *((f"http://{host}/v1", False) for host in ("gpu.invalid", "192.0.2.7", "localhost.invalid")),
+        ("https://gpu.invalid/v1", True),
+    ],
+)
+def test_a_key_that_was_not_named_never_crosses_the_network_unencrypted(monkeypatch, address, is_sent):
+    """Nothing is sent here: the client's headers show what would be."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    for variable, expected in ((None, is_sent), ("OPENAI_API_KEY", True)):
+        client = connection.Connection(ConnectionSettings(base_url=address, api_key_env=variable)).new_client()
+        assert (KEY in client.headers["Authorization"]) == expected
+
+
+def test_a_server_that_wants_the_withheld_key_gets_it_with_the_flag_that_is_advised(
+    server, settings, monkeypatch, capsys
+):
+    monkeypatch.setattr(connection, "_is_this_machine", lambda host: False)
+    server.behaviour = lambda body, number: willing(body, number) if KEY in str(server.keys) else refusal(401, "Who?")
+    assert sample(settings) == 1 and server.keys == {"Bearer none"}
+    advice = capsys.readouterr().err.split()[-2:]
+    assert sample(settings, *advice) == 0
+
+
+def test_a_server_on_this_machine_is_not_asked_through_a_proxy(server, settings, monkeypatch):
+    monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
+    monkeypatch.setenv("no_proxy", "")
+    assert sample(settings) == 0
+    assert server.paths == {"/v1/chat/completions"}  # a proxy is given the whole URL
