@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
+from raft_fast.batch.images import upright
 from raft_fast.data.images import ImageFinder, cache_folder
 from raft_fast.errors import UserError
 
@@ -30,7 +31,7 @@ def is_path(data: Any) -> bool:
 def _as_json(value: Any) -> Any:
     if isinstance(value, Image.Image):
         file, has_png_mode = io.BytesIO(), value.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
-        ImageOps.exif_transpose(value).save(file, "PNG" if has_png_mode else "TIFF")
+        upright(value).save(file, "PNG" if has_png_mode else "TIFF")
         value = file.getvalue()
     if isinstance(value, bytes):
         value = ImageFinder(may_download=False)(value, Path())
