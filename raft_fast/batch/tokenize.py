@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ class TokenSequence:
     images: tuple[ImageFile, ...] = ()
     image_slots: tuple[np.ndarray, ...] = ()  # for each image, where its placeholders stand in `tokens`
     inputs: ModelInputs | None = None  # None for a packed model
+    longrope_limit: int = sys.maxsize  # the family's
 
     @property
     def reply(self) -> np.ndarray:
@@ -122,8 +124,8 @@ class SequenceEncoder:
             reply_tokens = [] if reply is None else self.chat.reply_tokens(prompt, reply, is_trace)
             tokens = np.array(prompt_tokens + reply_tokens, np.int64)
             positions = self.family.positions(len(tokens), example.images, slots)
-            sequence = TokenSequence(tokens, positions, len(prompt_tokens), is_trace, example.images, slots, inputs)
-            sequences.append(sequence)
+            of_prompt = len(prompt_tokens), is_trace, example.images, slots, inputs
+            sequences.append(TokenSequence(tokens, positions, *of_prompt, self.family.longrope_limit))
         return sequences
 
     def check_fit(self, example: Example) -> None:

@@ -96,10 +96,11 @@ class PackedBatch:
 
 def tree_of(sequence: TokenSequence, sharing: Sharing) -> int:
     """Returns the number of the sequence's tree. Only sequences of one tree may share a prefix."""
+    is_long = len(sequence.tokens) > sequence.longrope_limit
     if sequence.inputs is None:  # a packed model
-        return int(sharing == "pair" and sequence.is_trace)
+        return 2 * is_long + (sharing == "pair" and sequence.is_trace)
     # A model that we don't know may show an image to the tokens before it, or attend to its prompt in both directions.
-    content = "".join(image.digest for image in sequence.images).encode()
+    content = bytes(is_long) + "".join(image.digest for image in sequence.images).encode()
     if sharing == "pair":
         content += sequence.tokens[: sequence.prompt_length].tobytes()
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())

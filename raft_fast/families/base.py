@@ -1,6 +1,7 @@
 """What training must know about a kind of model, short of its weights."""
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -105,12 +106,17 @@ class Family:
     @classmethod
     def obstacle(cls, config: Any) -> str | None:
         """Returns why this configuration must not be packed, or None."""
-        text = config.get_text_config()
-        if text.attention_dropout:
+        if config.get_text_config().attention_dropout:
             return "it has attention dropout"
-        if text.rope_parameters.get("rope_type") == "longrope":
-            return "its positions (longrope) depend on the longest sequence in the batch"
         return None
+
+    @functools.cached_property
+    def longrope_limit(self) -> int:
+        """The length above which a whole sequence takes longrope's other frequencies."""
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return rope["original_max_position_embeddings"]
+        return sys.maxsize
 
     def _load_processor(self, max_image_tokens: int, adapter: Path | None, loaded: Any) -> Any:
         return None

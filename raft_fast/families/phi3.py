@@ -10,12 +10,5 @@ class Phi3(Family):
     layer_classes = ("Phi3DecoderLayer",)
     joins_projections = True
 
-    @classmethod
-    def obstacle(cls, config: Any) -> str | None:
-        """Most have longrope, which changes with the batch's longest sequence whether it is packed or padded."""
-        if config.attention_dropout:
-            return "it has attention dropout"
-        return None
-
     def sliding_window(self, attention: Any) -> int | None:
         return attention.config.sliding_window

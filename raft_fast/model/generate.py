@@ -269,7 +269,10 @@ class Generator:
         for wanted in waiting[:most_rows]:
             if self._limit(wanted.prompt, decoding) != limit:  # the longer prompt leaves less of the context
                 break
-            if len(wanted.prompt.tokens) != len(shortest.tokens) and not self._spec.takes_left_padding:
+            length = len(wanted.prompt.tokens)
+            # longrope switches the whole batch, so rows that may reach its limit must reach it together.
+            may_switch = len(shortest.tokens) <= self._family.longrope_limit < length + limit
+            if length != len(shortest.tokens) and (may_switch or not self._spec.takes_left_padding):
                 break
             batch.append(wanted)
         if size is None:

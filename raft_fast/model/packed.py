@@ -43,13 +43,14 @@ class PackedModel(ScoringModel):
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """Returns the log-probabilities [N] of the batch's targets."""
-        output = self.stock.get_decoder()(
-            **self._embed(batch),
-            position_ids=batch.positions.unsqueeze(-2),
-            use_cache=False,
-            packed_batch=batch,
-            attention_backend=self.kernels.attention,
-        )
+        with self.longrope_by_sequence(batch):
+            output = self.stock.get_decoder()(
+                **self._embed(batch),
+                position_ids=batch.positions.unsqueeze(-2),
+                use_cache=False,
+                packed_batch=batch,
+                attention_backend=self.kernels.attention,
+            )
         predictors = gather_rows(output.last_hidden_state.squeeze(0), batch.predictor_rows)
         _, softcap = self.family.softcaps()
         return self.head(predictors, batch.targets, backend=self.kernels.loss, softcap=softcap)

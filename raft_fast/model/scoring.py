@@ -1,13 +1,17 @@
 """What the packed path and shared rows have in common: a stock model that scores the replies of a `PackedBatch`."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
 from raft_fast.batch.tokenize import TokenSequence
-from raft_fast.batch.tree import IDLE, Packer
+from raft_fast.batch.tree import IDLE, PackedBatch, Packer
 from raft_fast.config import Sharing
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.fast_path import Kernels
@@ -69,6 +73,15 @@ def stock_model(model: Any) -> Any:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def _longrope(
+    rotary: Callable[..., tuple[Tensor, Tensor]], limit: int, is_long: Tensor, x: Tensor, position_ids: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns cos and sin with the long frequencies where `is_long`. The stock module goes by its largest position."""
+    short_cos, short_sin = rotary(x, position_ids.clamp(max=limit - 1))
+    long_cos, long_sin = rotary(x, nn.functional.pad(position_ids, (0, 1), value=limit))
+    return long_cos[:, :-1].where(is_long, short_cos), long_sin[:, :-1].where(is_long, short_sin)
+
+
 class ScoringModel(nn.Module):
     """Its forward pass takes a `PackedBatch`, and returns the log-probabilities [N] of its targets in float32."""
 
@@ -104,3 +117,17 @@ class ScoringModel(nn.Module):
     def follow(self, spec: ModelSpec) -> None:
         """Applies `spec` to all later forward passes."""
         self.spec = spec
+
+    @contextmanager
+    def longrope_by_sequence(self, batch: PackedBatch) -> Iterator[None]:
+        """Within the block, each sequence has the frequencies that it would have alone."""
+        limit = self.family.longrope_limit
+        with Patches() as patches:
+            if max(batch.key_lengths) >= limit:  # a sequence's last token is not run
+                is_long = torch.tensor(batch.key_lengths)[:, None, None] >= limit
+                if not batch.segments:  # packed, they all stand in one row
+                    is_long = is_long.repeat_interleave(torch.tensor(batch.query_lengths), 0).transpose(0, 1)
+                rotary = self.stock.get_decoder().rotary_emb
+                by_sequence = partial(_longrope, rotary.forward, limit, is_long.to(batch.tokens.device))
+                patches.set(rotary, "forward", by_sequence)
+            yield

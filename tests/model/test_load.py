@@ -74,15 +74,11 @@ def changed_copy(source, folder, **settings):
     return str(folder)
 
 
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 256}
-
-
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
         ({"model_type": "granite"}, "its type is 'granite'"),  # which scales its logits
         ({"attention_dropout": 0.1}, "attention dropout"),
-        ({"rope_parameters": LONGROPE | {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}}, "longrope"),
     ],
 )
 def test_what_would_be_packed_wrongly_is_not_packed(tiny_model, tmp_path, settings, reason):

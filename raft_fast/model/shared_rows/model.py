@@ -196,6 +196,7 @@ class SharedRowsModel(ScoringModel):
         inputs = {name: value.to(device, non_blocking=True) for name, value in inputs.items()}
 
         with ExitStack() as stack:
+            stack.enter_context(self.longrope_by_sequence(batch))
             if self.images and (batch.images or batch.pixels):
                 features = self.images.rows(self.stock, batch.images, batch.pixels, device)
                 features = gather_rows(features, _feature_rows(batch, self.images.family))
