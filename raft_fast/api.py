@@ -1,7 +1,7 @@
-"""`train`, `evaluate` and `sample` for programs and notebooks. A setting is a flag's name with underscores.
+"""The commands, for programs and notebooks. A setting is a flag's name with underscores.
 
-`data` and `eval_data` take a path, a list of rows or a `datasets.Dataset`. What the caller can put right raises
-`UserError`. Progress goes to the logger "raft_fast".
+`data`, `eval_data` and `test_data` take a path, a list of rows or a `datasets.Dataset`. What the caller can put right
+raises `UserError`. Progress goes to the logger "raft_fast".
 """
 
 import logging
@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from raft_fast.commands.settings import resolve
 from raft_fast.commands.train import TrainResult
@@ -19,6 +19,9 @@ from raft_fast.data.in_memory import as_file, is_path
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import EvalConfig
+
+Recipe = str | os.PathLike[str] | Mapping[str, Any] | None
+Training = TypeVar("Training", bound=TrainConfig)
 
 
 @contextmanager
@@ -35,29 +38,43 @@ def _as_a_command(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             logger.addHandler(logging.StreamHandler())
             logger.setLevel(logger.level or (logging.INFO if is_first_rank() else logging.ERROR))
         for name, value in settings.items():
-            if name in ("data", "eval_data") and value is not None and not is_path(value):
+            if name in ("data", "eval_data", "test_data") and value is not None and not is_path(value):
                 given[name] = stack.enter_context(as_file(value, name))
             elif name in ("model", "teacher") and isinstance(value, os.PathLike):
                 given[name] = os.fspath(value)
         yield given
 
 
-def train(recipe: str | os.PathLike[str] | Mapping[str, Any] | None = None, **settings: Any) -> TrainResult:
+@contextmanager
+def _with_recipe(kind: type[Training], recipe: Recipe, settings: Mapping[str, Any]) -> Iterator[Training]:
+    with ExitStack() as stack:
+        given = stack.enter_context(_as_a_command(settings))
+        if isinstance(recipe, str | os.PathLike):
+            config = resolve(kind, given, Path(recipe))
+        else:
+            content = {name: value for name, value in (recipe or {}).items() if name not in given}
+            config = resolve(kind, given, stack.enter_context(_as_a_command(content)))
+        if config.data is None:
+            raise UserError("no training data; pass data=, or set `data` in the recipe")
+        yield config
+
+
+def train(recipe: Recipe = None, **settings: Any) -> TrainResult:
     """Trains as `raft-fast train` does, or resumes. `settings` override the recipe, which is a YAML file or a dict.
 
     Returns the run's folder, the saved adapter or model, and the metrics of every step and validation.
     """
     from raft_fast.commands.train import run
 
-    with ExitStack() as stack:
-        given = stack.enter_context(_as_a_command(settings))
-        if isinstance(recipe, str | os.PathLike):
-            config = resolve(TrainConfig, given, Path(recipe))
-        else:
-            content = {name: value for name, value in (recipe or {}).items() if name not in given}
-            config = resolve(TrainConfig, given, stack.enter_context(_as_a_command(content)))
-        if config.data is None:
-            raise UserError("no training data; pass data=, or set `data` in the recipe")
+    with _with_recipe(TrainConfig, recipe, settings) as config:
+        return run(config)
+
+
+def compare(recipe: Recipe = None, **settings: Any) -> dict[str, Any] | None:
+    """Compares as `raft-fast compare` does, or resumes. Returns the `results` of comparison.json; a dry run, None."""
+    from raft_fast.commands.compare import CompareConfig, run
+
+    with _with_recipe(CompareConfig, recipe, settings) as config:
         return run(config)
 
 

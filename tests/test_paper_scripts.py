@@ -58,4 +58,6 @@ def test_every_command_parses_and_reads_what_an_earlier_one_wrote(script, tmp_pa
     n_splits, n_trainings, model, setting, values = SCRIPTS[script.stem]
     assert (len(configs["prepare"]), len(configs["train"]), len(configs["report"])) == (n_splits, n_trainings, 1)
     assert {config.model for config in configs["train"] + [each for each in configs["eval"] if each.adapter]} == {model}
+    assert {config.decode for config in configs["train"] + configs["eval"]} == {"free"}
+    assert {(config.lr, config.lora_rank, config.lora_alpha) for config in configs["train"]} == {(1e-4, 4, 8)}
     assert {getattr(config, setting) for config in configs["train"]} == values

@@ -33,9 +33,9 @@ traces() {
   raft-fast sample --data "$TASK/train.jsonl" --output "$TRACES" --teacher "$teacher" --base-url "${2:-$TEACHER_URL}"
 }
 
-# evaluate FOLDER FLAGS...
+# evaluate FOLDER FLAGS...: on free replies, as in the paper.
 evaluate() {
-  [[ -f $1/metrics.json ]] || deepspeed "$LAUNCH/eval.py" --data "$TASK/test.jsonl" --output "$1" "${@:2}"
+  [[ -f $1/metrics.json ]] || deepspeed "$LAUNCH/eval.py" --data "$TASK/test.jsonl" --output "$1" --decode free "${@:2}"
 }
 
 # zero_shot MODEL FLAGS...

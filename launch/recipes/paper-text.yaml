@@ -7,4 +7,5 @@ lr: 1.0e-4
 warmup_ratio: 0.05
 lora_rank: 4
 lora_alpha: 8
+decode: free  # the paper judges the model's own reply, and ranks no classes
 unpaired: drop  # the paper trains only on rows that have a right and a wrong trace

@@ -1,5 +1,6 @@
 """`raft-fast compare`: does RAFT beat SFT on these rows? Trains both, evaluates them, and gives a verdict."""
 
+import copy
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raft_fast.commands.comparison.conclusion import conclude
-from raft_fast.commands.comparison.folder import ComparisonFolder, read_record, stored_split
+from raft_fast.commands.comparison.folder import ComparisonFolder, Record, read_record, stored_split
 from raft_fast.commands.comparison.jobs import FIRST_STEPS, Job, Pace, describe_plan, jobs_of
 from raft_fast.commands.comparison.rows import Rows, read_splits
 from raft_fast.commands.comparison.settings import (
@@ -30,7 +31,7 @@ from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.serving.card import add_evaluations_to_card
 from raft_fast.store.files import locked
-from raft_fast.store.trained import check_adapter, task_in
+from raft_fast.store.trained import check_adapter, trained_task
 
 if TYPE_CHECKING:
     from raft_fast.engine.ranks import Ranks
@@ -49,33 +50,47 @@ class Comparison:
     jobs: list[Job]
 
     def training_inputs(self, run: TrainConfig) -> Inputs:
-        held_out = self.rows.splits["validation"] if run.eval_every else []
+        held_out = self.rows.splits["validation"] if run.eval_data else []
         inputs = inputs_of(run, self.rows.splits["train"], held_out, self.rows.encoder, "the training rows")
         return replace(inputs, matcher=self.matcher)  # as it was when its fingerprint was taken
 
     def evaluation_inputs(self, job: Job, config: EvalConfig) -> Inputs:
-        encoder = self.rows.encoder
-        if job.run and job.run.full_fine_tuning:  # an encoder says which model to load
-            encoder = ModelFit(config, encoder.task).encoder
-        elif job.run is None and config.adapter:
-            own = task_in(config.adapter)
-            if own and own.template.framing != encoder.task.template.framing:  # it is asked as it was trained
-                encoder = ModelFit(config, encoder.task.model_copy(update={"template": own.template})).encoder
+        """Weights are asked in the format, and ranked in the way, that their own task records."""
+        encoder = copy.copy(self.rows.encoder)
+        own = trained_task(config) or encoder.task
+        task = encoder.task.model_copy(update={"ranks": own.ranks, "temperature": own.temperature})
+        if own.template.framing != task.template.framing:
+            encoder = ModelFit(config, task.model_copy(update={"template": own.template})).encoder
+        elif config.model != self.config.model:  # an encoder says which model to load
+            encoder = ModelFit(config, task).encoder
+        else:
+            encoder.task = task
         return Inputs([], self.rows.splits[job.split], self.matcher, encoder)
 
 
-def _rows_and_folder(config: CompareConfig) -> tuple[Rows, ComparisonFolder]:
-    """Reads the rows as the stored comparison did, if these settings go on with it."""
+def _continued(config: CompareConfig, stored: Record) -> tuple[CompareConfig, Rows, ComparisonFolder] | None:
+    """Reads the rows as the stored comparison did. Returns None if these settings start anew instead."""
+    split = None
+    if stored.is_from_earlier_release:
+        split = stored_split(config)
+        if config.decode == "auto":  # or its new runs would be ranked, and its old ones not
+            config = config.model_copy(update={"decode": "free"})
+    rows = read_splits(config, stored.template, split)
+    folder = ComparisonFolder(config, rows)
+    if not folder.continues(stored):
+        return None
+    if stored.is_from_earlier_release:
+        logger.info("an earlier release began %s: it keeps its split, with --decode %s", config.output, config.decode)
+    return config, rows, folder
+
+
+def _rows_and_folder(config: CompareConfig) -> tuple[CompareConfig, Rows, ComparisonFolder]:
     stored = read_record(config)
-    if stored:
-        rows = read_splits(config, stored.template, stored_split(config) if stored.has_older_split else None)
-        folder = ComparisonFolder(config, rows)
-        if folder.continues(stored):
-            if stored.has_older_split:
-                logger.info("%s was begun by an earlier release, and keeps its split", config.output)
-            return rows, folder
+    continued = _continued(config, stored) if stored else None
+    if continued:
+        return continued
     rows = read_splits(config)
-    return rows, ComparisonFolder(config, rows)
+    return config, rows, ComparisonFolder(config, rows)
 
 
 def read_comparison(config: CompareConfig) -> Comparison:
@@ -87,7 +102,7 @@ def read_comparison(config: CompareConfig) -> Comparison:
     if config.adapter:
         check_adapter(config.adapter)
     matcher = load_matcher(config.matcher)
-    rows, folder = _rows_and_folder(config)
+    config, rows, folder = _rows_and_folder(config)
     counts = [f"{len(of_split):,} for {split}" for split, of_split in rows.splits.items() if of_split]
     logger.info("rows: %s", ", ".join(counts))
     for warning in rows.warnings:
@@ -127,7 +142,7 @@ class _Worker:
                 logger.info("expected time: %s", self._pace.time_left(jobs_left, metrics["step"]))
 
         inputs = self._comparison.training_inputs(run)
-        train(run, inputs, self._ranks, self._show_progress, self._resident, on_step=on_step)
+        train(run, inputs, self._ranks, self._show_progress, self._resident, on_step=on_step, validates_first=False)
 
     def _evaluate(self, job: Job, is_first: bool) -> None:
         comparison = self._comparison

@@ -81,12 +81,15 @@ class _Validation:
     inputs: Inputs
     checkpointer: "RunCheckpointer"
     log: "RunLog"
+    validates_first: bool
 
     def is_due(self, step: int) -> bool:
         if not self.inputs.held_out:
             return False
+        if step == 0:
+            return self.validates_first
         every = self.config.eval_every
-        return step in (0, self.config.steps) or (every > 0 and step % every == 0)
+        return step == self.config.steps or (every > 0 and step % every == 0)
 
     def run(self, step: int, on_progress: Callable[[], object] | None = None) -> None:
         from raft_fast.evaluation.predictions import Predictor
@@ -120,7 +123,7 @@ def _write_card(config: TrainConfig, inputs: Inputs, folder: Path, validation: d
 def _log_result(config: TrainConfig, result: TrainResult) -> None:
     assert result.saved
     logger.info("saved the %s in %s", result.saved.name, result.saved)
-    if result.validation_metrics:
+    if result.validation_metrics and result.validation_metrics[0]["step"] == 0:
         logger.info("held out, before training: %s", describe(result.validation_metrics[0]))
         logger.info("held out, after training: %s", describe(result.validation_metrics[-1]))
     if config.eval_every:
@@ -146,10 +149,12 @@ def train(
     show_progress: bool = False,
     resident: "ResidentModel | None" = None,
     on_step: "OnStep | None" = None,
+    validates_first: bool = True,
 ) -> TrainResult:
     """Trains on rows that are already read, on ranks that have already joined.
 
     On every rank, `on_step` gets each step's line of metrics.jsonl. Its time is batch_size / examples_per_second.
+    Without `validates_first`, the held-out rows are not evaluated before the first step.
     """
     from raft_fast.engine.start import start
     from raft_fast.store.checkpoints import RunCheckpointer
@@ -173,7 +178,7 @@ def train(
         checkpointer = RunCheckpointer(engine, inputs.encoder, config, step, partial(_write_card, config, inputs))
         log = RunLog(config, ranks, on_step)
         log.open_dashboards(stack, step)
-        validation = _Validation(engine, config, inputs, checkpointer, log)
+        validation = _Validation(engine, config, inputs, checkpointer, log, validates_first)
         loop.train(engine, inputs.encoder, inputs.training, config, checkpointer, log, validation, show_progress)
         history = ranks.on_first(folder.history)
         validations = ranks.on_first(folder.validation_history)

@@ -62,6 +62,16 @@ def _judges(results: Sequence[Result]) -> str | None:
     return None
 
 
+def _ways_to_answer(results: Sequence[Result]) -> str | None:
+    by_way = defaultdict(list)
+    for result in results:
+        if result.decode:
+            by_way[result.decode].append(result.method)
+    if len(by_way) > 1:
+        return f"answered in different ways; `eval --decode free` gives one for all ({_listed(by_way)})"
+    return None
+
+
 def _tested_on_training_rows(results: Sequence[Result]) -> str | None:
     by_count = defaultdict(list)
     for result in results:
@@ -80,7 +90,7 @@ def caveats(evaluations: Sequence[Result]) -> str:
         by_data[result.data].append(result)
     paragraphs = []
     for data, results in by_data.items():
-        for find in (_training_rows, _matchers, _judges, _tested_on_training_rows):
+        for find in (_training_rows, _matchers, _judges, _ways_to_answer, _tested_on_training_rows):
             difference = find(results)
             if difference:
                 paragraphs.append(f"**Not like for like:** the methods on {as_markdown(data)} {difference}.\n")

@@ -92,6 +92,13 @@ def _with_content(cell: list[Result]) -> list[Result]:
     return named
 
 
+def _with_decode(cell: list[Result]) -> list[Result]:
+    """Sets apart the results of one cell that answered in different ways."""
+    if len({result.decode for result in cell} - {None}) < 2:
+        return cell
+    return [replace(result, method=f"{result.method}, decode {result.decode or 'none'}") for result in cell]
+
+
 def _with_folders(cell: list[Result]) -> list[Result]:
     """Sets apart the results of one cell that are not different seeds, but one run repeated."""
     seeds = {result.recipe and result.recipe.seed for result in cell}
@@ -122,7 +129,7 @@ def with_names(results: Sequence[Result]) -> list[Result]:
             data_names = _short_paths([result.settings["data"] for result in cell]) if cell[0].recipe else {}
             named += [_with_settings(result, names, data_names) for result in cell]
 
-    for set_apart in (_with_content, _with_folders):
+    for set_apart in (_with_content, _with_decode, _with_folders):
         cells = _grouped(named, lambda result: (result.method, result.data))
         named = []
         for cell in cells:

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.reporting.classes import Classes, confusion_counts
 from raft_fast.reporting.results import Result
-from raft_fast.reporting.tables import METRICS, classes_by_test_set, mean_and_spread, seeds_by_cell
+from raft_fast.reporting.tables import METRICS, classes_by_test_set, coverage_curves, mean_and_spread, seeds_by_cell
 
 # file name: the metric, the axis's title and the factor that it is shown with
 _VALIDATION_CURVES = {
@@ -183,6 +183,28 @@ def _beta_sweep(evaluations: Sequence[Result]) -> Figure | None:
     return figure
 
 
+def _coverage(evaluations: Sequence[Result]) -> Figure | None:
+    """Plots the accuracy of the answers that reach a confidence against their share. One line shows the thresholds."""
+    found = coverage_curves(evaluations)
+    if not found:
+        return None
+    x_label = "Coverage: rows answered (%)\nThe numbers are values of --min-confidence"
+    figure, panels = _panels(list(found), x_label, "Accuracy of the answered rows (%)", height=4.4, width=5)
+    for data, curves in found.items():
+        axes = panels[data]
+        for method, curve in curves.items():
+            points = 100 * np.array(list(curve.values()))
+            [line] = axes.plot(*points.T, marker="o", markersize=3, label=_wrapped(method))
+        last_marked = np.inf
+        for threshold, point in zip(curve, points, strict=True):
+            if last_marked - point[0] > 4:  # or the numbers would overlap
+                axes.annotate(f"{threshold:g}", point, (3, 4), textcoords="offset points", color=line.get_color())
+                last_marked = point[0]
+        if len(curves) <= _MOST_METHODS_NAMED:
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
 def _output_length(evaluations: Sequence[Result]) -> Figure | None:
     if not (found := seeds_by_cell(evaluations, "output_tokens")):
         return None
@@ -235,6 +257,7 @@ def make_plots(evaluations: Sequence[Result], runs: Sequence[Result]) -> dict[st
         figures[name] = _curves(runs, "validation", *curve)
     figures["training_rda"] = _training_rda(runs)
     figures["beta"] = _beta_sweep(evaluations)
+    figures["coverage"] = _coverage(evaluations)
     figures["output_length"] = _output_length(evaluations)
     for number, (data, methods) in enumerate(classes_by_test_set(evaluations).items(), 1):
         if len(methods) <= _MOST_CONFUSION_PANELS:

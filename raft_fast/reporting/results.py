@@ -34,6 +34,13 @@ class Result:
     # Checksums of the "training rows", the "model", the "matcher" and the "judge", where the result has stored them.
     content: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def decode(self) -> str | None:
+        """How the rows were answered. Earlier releases, which did not store it, decoded freely."""
+        if self.metrics.get("accuracy") is None:
+            return None
+        return self.metrics.get("decode", "free")
+
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """Returns the value of each line of JSON. A last line that is still being written is left for next time."""
@@ -152,7 +159,7 @@ def _read_evaluation(path: Path) -> Result:
     if is_tuned_model:
         as_trained["model"] = asked["model"]  # its own folder
     for name in TrainConfig.affecting(Affects.MODEL | Affects.REPLIES | Affects.VERDICTS):
-        if name in asked and name not in ("adapter", "generate") and asked[name] != as_trained.get(name):
+        if name in asked and name not in ("adapter", "generate", "decode") and asked[name] != as_trained.get(name):
             settings[f"evaluation_{name}"] = asked[name]
     return Result(
         path=path.parent,

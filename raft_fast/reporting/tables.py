@@ -13,6 +13,10 @@ from raft_fast.reporting.results import Result
 # metric: its title, the factor that it is shown with, and its decimals
 METRICS = {
     "accuracy": ("Accuracy (%)", 100, 1),
+    "macro_f1": ("Macro-F1 (%)", 100, 1),
+    "top5_accuracy": ("Top-5 accuracy (%)", 100, 1),
+    "calibration_error": ("Calibration error (points)", 100, 1),
+    "outside_classes": ("Free replies outside the classes (%)", 100, 1),
     "rda": ("RDA (%)", 100, 1),
     "answer_discrimination": ("Answer discrimination (%)", 100, 1),
     "answer_margin": ("Answer margin (nats)", 1, 2),
@@ -50,10 +54,15 @@ def _cell(seeds: Sequence[Result], metric: str) -> str:
         return f"{value * factor:.{decimals}f}"
 
     mean, spread = mean_and_spread(seeds, metric)
-    if spread is not None:
-        return f"{number(mean)} ± {number(spread)} (n={len(seeds)})"
     interval = seeds[0].metrics["intervals"].get(metric)
-    return number(mean) + (f" ({' to '.join(map(number, interval))})" if interval else "")
+    text = number(mean)
+    if spread is not None:
+        text += f" ± {number(spread)} (n={len(seeds)})"
+    elif interval:
+        text += f" ({number(interval[0])} to {number(interval[1])})"
+    if metric == "accuracy":
+        text += f", {seeds[0].decode}"
+    return text
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> str:
@@ -75,7 +84,37 @@ def markdown_tables(results: Sequence[Result]) -> str:
                 means = [mean_and_spread(each, metric)[0] for each in seeds if each]
                 rows[-1].append(f"{statistics.fmean(means) * factor:.{decimals}f}" if all(seeds) else "")
         sections.append(f"## {title}\n\n" + markdown_table(rows))
-    return "\n".join([*sections, *_class_tables(results)])
+    return "\n".join([*sections, *_confidence_tables(results), *_class_tables(results)])
+
+
+def coverage_curves(results: Sequence[Result]) -> dict[str, dict[str, dict[float, tuple[float, float]]]]:
+    """Returns {data: {method: {threshold: (coverage, accuracy)}}}, over the answers of all seeds together."""
+    curves: dict[str, dict[str, dict[float, tuple[float, float]]]] = defaultdict(lambda: defaultdict(dict))
+    for (method, data), seeds in seeds_by_cell(results, "by_confidence").items():
+        answered: dict[float, float] = defaultdict(float)
+        right: dict[float, float] = defaultdict(float)
+        for result in seeds:
+            for point in result.metrics["by_confidence"]:
+                answered[point["min_confidence"]] += point["coverage"]
+                right[point["min_confidence"]] += point["coverage"] * point["accuracy"]
+        for threshold, share in answered.items():
+            curves[data][method][threshold] = share / len(seeds), right[threshold] / share
+    return curves
+
+
+def _confidence_tables(results: Sequence[Result]) -> list[str]:
+    """A table for each test set with confidences: a row for each threshold, and a column for each method."""
+    tables = []
+    for data, curves in coverage_curves(results).items():
+        rows = [["`--min-confidence`", *map(as_markdown, curves)]]
+        for threshold in max(curves.values(), key=len):
+            cells = []
+            for curve in curves.values():
+                coverage, accuracy = curve.get(threshold, (0, 0))
+                cells.append(f"{coverage:.1%} answered, {accuracy:.1%} of them right" if coverage else "none answered")
+            rows.append([f"{threshold:g}", *cells])
+        tables.append(f"## Accuracy by confidence on {as_markdown(data)}\n\n{markdown_table(rows)}")
+    return tables
 
 
 def _class_tables(results: Sequence[Result]) -> list[str]:
@@ -102,9 +141,9 @@ def classes_by_test_set(results: Sequence[Result]) -> dict[str, dict[str, list[C
 def csv_table(results: Sequence[Result]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(["metric", "method", "data", "seeds", "mean", "standard_deviation"])
+    writer.writerow(["metric", "method", "data", "seeds", "mean", "standard_deviation", "decode"])
     for metric in METRICS:
         for names, seeds in seeds_by_cell(results, metric).items():
             inert = [_FORMULA_START.sub("'", name) for name in names]
-            writer.writerow([metric, *inert, len(seeds), *mean_and_spread(seeds, metric)])
+            writer.writerow([metric, *inert, len(seeds), *mean_and_spread(seeds, metric), seeds[0].decode])
     return text.getvalue()

@@ -22,6 +22,7 @@ class Outcome:
     test: Sequence[Record]  # predictions.jsonl
     validation: Sequence[Record] = ()  # likewise
     steps: Sequence[Record] = ()  # metrics.jsonl
+    decode: str | None = "free"  # how the test rows were answered
 
 
 def _mean(rows: Sequence[Record], name: str) -> float | None:
@@ -48,6 +49,7 @@ def _metrics(seeds: Sequence[Outcome], batch_size: int) -> Record:
             seconds += step_seconds
             n_tokens += step["tokens_per_second"] * step_seconds
     return {
+        "decode": seeds[0].decode,
         "accuracy": _mean(test, "correct"),
         "accuracy_by_seed": [_mean(seed.test, "correct") for seed in seeds],
         "unreadable": _mean(test, "unreadable"),
@@ -73,10 +75,15 @@ def _by_row(method: str, seeds: Sequence[Outcome], ids: Sequence[str], field: st
     return table
 
 
-def _against_sft(method: str, outcomes: Mapping[str, Sequence[Outcome]], groups: Mapping[str, int]) -> Record:
-    """Sets each of the method's answers against SFT's to the same row, with the same seed."""
+def _against_sft(method: str, outcomes: Mapping[str, Sequence[Outcome]], groups: Mapping[str, int]) -> Record | None:
+    """Sets each of the method's answers against SFT's to the same row, with the same seed.
+
+    Returns None unless all their seeds answered in one way: ranking alone is worth more than most methods.
+    """
     baseline = outcomes[SFT]
     seeds = list(outcomes[method])
+    if len({seed.decode for seed in [*seeds, *baseline]}) > 1:
+        return None
     if method == UNTRAINED:
         seeds *= len(baseline)
     ids = list(groups)
@@ -109,6 +116,8 @@ def compare_outcomes(
         return methods[name]["validation_accuracy"], methods[name]["validation_log_probability"]
 
     chosen = max(candidates, key=on_validation_rows)
+    if methods[chosen]["against_sft"] is None:
+        raise UserError(f"the runs of {chosen} and SFT answered in different ways; pass --decode free to compare them")
     recommended = SFT
     if methods[chosen]["against_sft"]["mean"] > 0:
         recommended = chosen
@@ -120,6 +129,5 @@ def compare_outcomes(
         "seeds": len(outcomes[SFT]),
         "test_rows": len(groups),
         "test_groups": len(set(groups.values())),
-        "validation_rows": len(outcomes[chosen][0].validation),
         "methods": methods,
     }

@@ -49,13 +49,15 @@ def _verdict(comparison: Record) -> str:
 def _cost(comparison: Record) -> str:
     raft = comparison["methods"][comparison["chosen"]]
     sft = comparison["methods"][SFT]
-    return (
+    text = (
         f"**Cost:** RAFT trained on {raft['training_tokens'] / sft['training_tokens']:.1f} times the tokens of SFT, in "
         f"{raft['training_seconds'] / sft['training_seconds']:.1f} times the time "
         f"({raft['training_seconds']:,.0f} s a run against {sft['training_seconds']:,.0f} s). "
-        f"The teacher's work comes on top. "
-        f"RAFT's answers have {raft['output_tokens']:.1f} tokens, and SFT's {sft['output_tokens']:.1f}.\n"
+        f"The teacher's work comes on top."
     )
+    if raft["decode"] == "free":
+        text += f" RAFT's answers have {raft['output_tokens']:.1f} tokens, and SFT's {sft['output_tokens']:.1f}."
+    return text + "\n"
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -65,7 +67,7 @@ def _shown(value: float | None, form: str) -> str:
 
 
 def _table(comparison: Record) -> str:
-    header = ["Method", "Validation", "Test", "By seed", "Against SFT", "Answers won, lost"]
+    header = ["Method", "Answers", "Validation", "Test", "By seed", "Against SFT", "Answers won, lost"]
     header += ["Training tokens", "Final SFT term", "Final training RDA"]
     rows = [header]
     for name, metrics in comparison["methods"].items():
@@ -76,12 +78,13 @@ def _table(comparison: Record) -> str:
         if name != UNTRAINED:
             by_seed = ", ".join(f"{100 * accuracy:.1f}" for accuracy in metrics["accuracy_by_seed"])
         against_sft = ["", ""]
-        if name != SFT:
-            difference = metrics["against_sft"]
+        difference = metrics.get("against_sft")
+        if difference:
             against_sft = [_points(difference), f"{difference['won']}, {difference['lost']}"]
         rows.append(
             [
                 title,
+                metrics["decode"],
                 _shown(metrics["validation_accuracy"], ".1%"),
                 _shown(metrics["accuracy"], ".1%"),
                 by_seed,
@@ -103,7 +106,15 @@ def _notes(comparison: Record) -> str:
             f"Beta was chosen among {n_candidates} on {comparison['validation_rows']:,} validation rows. "
             "The test figures of the others are for reading only: the best of several is partly luck."
         )
-    if methods[UNTRAINED]["against_sft"]["high"] >= 0:
+    unlike = [name for name in methods if name != SFT and methods[name]["against_sft"] is None]
+    if unlike:
+        notes.append(
+            f"Not set against SFT, since they answered in another way: {', '.join(unlike)}. Ranking takes the "
+            "likeliest class, and so is right more often than a free reply. `--decode free` gives one way for all."
+        )
+    untrained = methods[UNTRAINED]
+    is_within_interval = untrained["against_sft"] and untrained["against_sft"]["high"] >= 0
+    if is_within_interval or untrained["accuracy"] >= methods[SFT]["accuracy"]:
         notes.append("SFT is not clearly more accurate than the untrained model, so training may have done little.")
     loss = methods[comparison["chosen"]]["final_sft_loss"]
     if loss > _FITTED:

@@ -11,7 +11,9 @@ from raft_fast.store.outputs import Outputs
 _HEADING = (
     "# Results\n\n"
     "A cell with several seeds is their mean ± standard deviation. "
-    "A cell with one has the 95% confidence interval over its rows.\n"
+    "A cell with one has the 95% confidence interval over its rows. "
+    "An accuracy is of `free` replies, of the likeliest class (`ranked`), "
+    "or of a server that was held to the classes (`constrained`).\n"
 )
 _NOTHING_EVALUATED = "Nothing is evaluated yet: use `raft-fast eval`, or train with `--eval-data`.\n"
 

@@ -150,6 +150,7 @@ class RunFolder:
         stored = upgraded(self._stored_identity(), config.model, config.adapter)
         if stored.get("data") == identity["data"]:
             stored["unpaired"] = identity["unpaired"]  # it only chooses the rows
+        stored.setdefault("decode", identity["decode"])  # earlier releases had no such setting
         changes = fingerprints.changes(stored, identity)
         if not changes:
             return

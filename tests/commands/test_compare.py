@@ -3,6 +3,7 @@ import re
 import shutil
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from raft_fast.commands.comparison import rows as comparison_rows
 from raft_fast.commands.comparison.folder import OUTPUTS
 from raft_fast.commands.comparison.jobs import Pace
 from raft_fast.commands.comparison.rows import StoredSplit, read_splits
+from raft_fast.commands.comparison.settings import evaluation_config
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import record_of
 from raft_fast.model import load
@@ -146,6 +148,8 @@ def test_one_file_gives_a_verdict_and_an_adapter_on_one_load(run, calls, tiny_mo
     first_losses = {path: read_lines(path)[0]["sft_loss"] for path in runs.glob("*/*/metrics.jsonl")}
     for path, loss in first_losses.items():
         assert loss == pytest.approx(first_losses[runs / "sft" / path.parent.name / path.name])
+    for path in first_losses:
+        assert [line["step"] for line in read_lines(path.with_name("validation_metrics.jsonl"))] == [2]
     for name in ("sft/seed-0", "raft-10/seed-1"):
         assert_as_alone(runs / name, tmp_path)
 
@@ -196,8 +200,7 @@ def test_only_what_is_missing_or_stale_is_done(run, tmp_path, monkeypatch):
     assert run(**given, test_data=write(tmp_path / "more.jsonl", rows("Test", 5)))[1] == tests
 
     assert "--lr was 0.01, and is now 0.5" in run(status=1, lr=0.5, **given)[0]
-    refusal = run("--betas", "1", "2", status=1, **given | {"beta": None})[0]
-    assert "Without --eval-data, several betas hold validation rows out" in refusal
+    assert run(**given, decode="free")[1] == tests
     (tmp_path / "out/rows/test.jsonl").write_text("mine")
     assert "test.jsonl has changed since" in run("--overwrite", status=1, **given)[0]
 
@@ -209,15 +212,16 @@ def test_betas_add_with_eval_data_a_dry_run_writes_nothing_and_a_changed_model_i
     assert "plan: 4 runs" in printed and not done and not (tmp_path / "out").exists()
     run(beta=0.1, **given)
     before = contents(tmp_path / "out")
-    assert "left to do: 1 runs and 2 evaluations" in run("--dry-run", "--betas", "0.1", "1", **given)[0]
+    assert "left to do: 1 runs and 3 evaluations" in run("--dry-run", "--betas", "0.1", "1", **given)[0]
     assert "left to do" not in run("--dry-run", "--overwrite", beta=0.1, lr=0.5, **given)[0]
     assert contents(tmp_path / "out") == before
-    assert run("--betas", "0.1", "1", **given)[1] == [f"raft-1/seed-0{part}" for part in ("", "/validation", "/test")]
+    added = [f"raft-1/seed-0{part}" for part in ("", "/validation", "/test")]
+    assert run("--betas", "0.1", "1", **given)[1] == ["raft-0.1/seed-0/validation", *added]
 
     weights = model / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     assert re.search("--model .* has other content", run(status=1, beta=0.1, **given)[0])
-    assert len(run("--overwrite", beta=0.1, **given)[1]) == 6
+    assert len(run("--overwrite", beta=0.1, **given)[1]) == 5
 
 
 def test_a_comparison_that_moved_with_its_model_names_an_adapter_that_exports(run, tiny_model, tmp_path):
@@ -248,7 +252,7 @@ def test_the_expected_time_counts_the_steps_and_the_rows_that_are_left(read):
     assert pace.time_left(comparison.jobs[1:], steps_done=40) == "about 8 min more, and the evaluations"
     pace.add_evaluation("test", 60)
     pace.add_step("sft", {"examples_per_second": 4 / 0.6})
-    assert pace.time_left(comparison.jobs[1:], steps_done=40) == "about 6 min more"
+    assert pace.time_left(comparison.jobs[1:], steps_done=40) == "about 7 min more"
 
 
 def test_rows_about_one_image_are_held_out_together_and_in_about_the_share(read, tiny_model, tmp_path):
@@ -273,7 +277,7 @@ def test_an_earlier_releases_test_rows_are_kept_at_every_resume(read, tmp_path, 
     begun.folder.claim()
     assert read(test_data=None).rows.splits != begun.rows.splits
     record = json.loads((tmp_path / "out/comparison.json").read_text())
-    del record["has_older_split"]
+    del record["is_from_earlier_release"]
     OUTPUTS.commit({tmp_path / "out/comparison.json": json.dumps(record).encode()})
     for _ in range(2):
         resumed = read(test_data=None)
@@ -291,12 +295,40 @@ def test_answers_stay_as_they_were_read(read, tmp_path):
 
 def test_other_objectives_join_on_the_same_rows_with_the_settings_that_they_have_a_use_for(read):
     more = "--objectives", "cot", "dpo", "--beta", "0.5", "--negatives", "2", "--reward", "mean_logprob"
-    with pytest.raises(UserError, match="1 of 10 training rows lack a pair, which CoT-FT needs"):
+    with pytest.raises(UserError, match="1 of 8 training rows lack a pair, which CoT-FT needs"):
         read(*more)
     comparison = read(*more, unpaired="drop", seeds=1)
-    assert [len(split) for split in comparison.rows.splits.values()] == [9, 0, 4]
+    assert [len(split) for split in comparison.rows.splits.values()] == [7, 2, 4]
     runs = [(job.run.objective, job.run.objective_beta, job.run.negatives) for job in comparison.jobs if job.trains]
     assert runs == [("raft", 0.5, 2), ("sft", 0, 1), ("cot", 0, 1), ("dpo", 0.1, 2)]
+
+
+def test_runs_that_will_be_ranked_get_validation_rows_if_any_can_be_spared(read, tmp_path):
+    def validated(*more, **changes):
+        comparison = read(*more, beta=1, seeds=1, unpaired="drop", **changes)
+        return [job.method.objective for job in comparison.jobs if job.trains and job.run.eval_data]
+
+    assert validated("--objectives", "cot") == ["raft", "sft"]
+    assert validated(decode="free") == []
+    assert validated(data=write(tmp_path / "one-shot.jsonl", rows("Train", 2))) == []
+
+
+def test_open_answers_hold_out_validation_rows_only_for_several_betas(read, tmp_path):
+    made = [row | {"choices": [], "answer": str(n)} for n, row in enumerate(rows("Train", 6))]
+    given = {"data": write(tmp_path / "open.jsonl", made), "test_data": None}
+    begun = read(beta=1, **given)
+    assert not begun.rows.splits["validation"]
+    begun.folder.claim()
+    begun.folder.mark_finished(begun.jobs[0])
+    with pytest.raises(UserError, match="several betas hold validation rows out"):
+        read(**given)
+
+
+def test_python_takes_rows_in_memory(tiny_model, tmp_path, caplog):
+    given = {"data": rows("Train", 5), "test_data": rows("Test", 3), "model": tiny_model("llama")[0]}
+    caplog.set_level("INFO", "raft_fast")
+    assert raft_fast.compare({"steps": 2}, **given, output=tmp_path / "out", betas=[0.1, 1], dry_run=True) is None
+    assert "4 for train, 1 for validation, 3 for test" in caplog.text and "each run: 2 steps" in caplog.text
 
 
 def test_no_test_row_has_a_say_in_beta(read, tmp_path):
@@ -308,7 +340,8 @@ def test_no_test_row_has_a_say_in_beta(read, tmp_path):
 
 
 def test_training_rows_are_left_out_of_the_test(read, tmp_path):
-    found = read(beta=1, test_data=write(tmp_path / "leaky.jsonl", rows("TRAIN", 11))).rows
+    held_out = write(tmp_path / "held.jsonl", rows("Held", 2))
+    found = read(eval_data=held_out, test_data=write(tmp_path / "leaky.jsonl", rows("TRAIN", 11))).rows
     assert [row.question for row in found.splits["test"]] == ["TRAIN 9?", "TRAIN 10?"]
     assert "9 of 11 test rows are training rows too" in found.warnings[-1]
     with pytest.raises(UserError, match="every test row is a training row"):
@@ -323,7 +356,8 @@ def test_so_are_the_rows_that_the_starting_adapter_trained_on(read, tiny_model, 
 
 def test_a_releases_comparison_takes_other_test_rows_and_its_adapter_is_asked_as_trained(tmp_path, monkeypatch):
     monkeypatch.chdir(copy_of("a6300dc", tmp_path))
-    shutil.copy(ROOT / "launch/recipes/paper.yaml", ".")
+    paper = (ROOT / "launch/recipes/paper.yaml").read_text()
+    Path("paper.yaml").write_text(paper.replace("decode: free", "decode: auto"))
     more = write(tmp_path / "more.jsonl", rows("Test", 7))
     given = COMPARE.replace("test.jsonl", str(more)).split()[1:]
     comparison = compare.read_comparison(parse("compare", [*given, "--output", "comparison"]))
@@ -331,10 +365,12 @@ def test_a_releases_comparison_takes_other_test_rows_and_its_adapter_is_asked_as
     unfinished = comparison.folder.unfinished(comparison.jobs)
     assert len(read_lines(comparison.config.rows_file("test"))) == 7
     assert [job.run.seed for job in unfinished if job.trains] == [1, 1]
+    assert {evaluation_config(comparison.config, job.run, "test").decode for job in comparison.jobs} == {"free"}
 
     anew = parse("compare", [*given, "--output", "new", "--adapter", "comparison/runs/sft/seed-0/adapter"])
     comparison = compare.read_comparison(anew)
-    inputs = [comparison.evaluation_inputs(job, anew) for job in (comparison.jobs[0], comparison.jobs[-1])]
+    jobs = comparison.jobs[0], comparison.jobs[-1]
+    inputs = [comparison.evaluation_inputs(job, evaluation_config(anew, job.run, "test")) for job in jobs]
     assert [each.encoder.task.template.framing for each in inputs] == ["prompt", "template"]
 
 

@@ -106,4 +106,6 @@ def test_splits_and_a_report_are_written_again_over_the_stored_ones(root, run):
     assert len(read_lines(root / "splits/test.jsonl")) == 4
     run(REPORT)
     stored = (STORED / "report/results.csv").read_bytes().replace(b"raft-fast-release", b"release")
-    assert (root / "report/results.csv").read_bytes() == stored
+    header, *lines = stored.splitlines()
+    expected = [header + b",decode", *(line + b",free" for line in lines)]
+    assert (root / "report/results.csv").read_bytes().splitlines() == expected

@@ -80,7 +80,7 @@ def test_seeds_are_averaged_and_so_are_data_sets(add_run, tmp_path):
     add_run(9, "dogs")
     add_run(5, objective="sft")
     assert accuracy_rows(tmp_path) == [["SFT", "50.0", "", ""], ["RAFT", "70.0 ± 10.0", "90.0", "80.0"]]
-    assert "| RAFT | 70.0 ± 10.0 (n=3) | 90.0 (59.6 to 98.2) | 80.0 |" in report(tmp_path)
+    assert "| RAFT | 70.0 ± 10.0 (n=3), free | 90.0 (59.6 to 98.2), free | 80.0 |" in report(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +137,29 @@ def test_two_judges_accuracies_are_not_averaged(add_run, tmp_path):
         ["RAFT, judge (an earlier release's)", "80.0"],
     ]
     assert "were judged by different releases" in report(tmp_path)
+
+
+def test_ranked_and_free_answers_are_not_averaged_and_an_earlier_releases_are_free(add_run, tmp_path):
+    add_run(2, seed=0)
+    path = tmp_path / "runs/0/metrics.json"
+    earlier = json.loads(path.read_text())
+    del earlier["decode"], earlier["settings"]["decode"]
+    path.write_text(json.dumps(earlier))
+    add_run(4, seed=1, asked={"decode": "free"})
+    add_run(8, seed=2, stored={"decode": "ranked"})
+    assert accuracy_rows(tmp_path) == [["RAFT, decode free", "30.0 ± 14.1"], ["RAFT, decode ranked", "80.0"]]
+    page = report(tmp_path)
+    assert "answered in different ways" in page and "(n=2), free |" in page and "), ranked |" in page
+
+
+def test_accuracy_against_coverage_pools_the_seeds(add_run, tmp_path):
+    for seed, answers in enumerate(([(0.92, True), (0.55, False)], [(0.75, True), (0.05, True)])):
+        lines = [{"confidence": confidence, "correct": is_right} for confidence, is_right in answers]
+        add_run(5, seed=seed, stored={"by_confidence": summarise(lines, 1.0)["by_confidence"]})
+    assert "| 0.5 | 75.0% answered, 66.7% of them right |" in report(tmp_path)
+    [axes] = make_plots(with_names(find_results([tmp_path / "runs"])[0]), [])["coverage"].axes
+    marked = {text.get_text(): [round(value) for value in text.xy] for text in axes.texts}
+    assert marked == {"0": [100, 75], "0.1": [75, 67], "0.6": [50, 100], "0.8": [25, 100]}
 
 
 def test_no_cell_is_a_formula_even_where_a_spreadsheet_splits_at_semicolons(add_run, tmp_path):

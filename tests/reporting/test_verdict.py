@@ -106,6 +106,23 @@ def test_answers_are_paired_by_row_and_those_to_other_rows_are_refused():
         against_sft(replace(same, test=[same.test[1], *same.test[1:]]))
 
 
+def ranked(free):
+    return replace(free, decode="ranked")
+
+
+def test_only_answers_that_took_the_same_way_are_set_against_each_other():
+    outcomes = {"Untrained": [outcome(10)], "SFT": [ranked(outcome(50))] * 2, "RAFT": [ranked(outcome(80))] * 2}
+    results = compare_outcomes(outcomes, ["RAFT"], 4, SINGLE_ROWS)
+    assert results["verdict"] == "better" and results["methods"]["Untrained"]["against_sft"] is None
+    page = opening_page(results)
+    assert "| Untrained | free | 0.0% | 10.0% |  |  |  |" in page and "| SFT | ranked |" in page
+    assert "in another way: Untrained." in page
+
+    outcomes["RAFT"] = [ranked(outcome(80)), outcome(80)]
+    with pytest.raises(UserError, match="answered in different ways"):
+        compare_outcomes(outcomes, ["RAFT"], 4, SINGLE_ROWS)
+
+
 def test_one_group_that_is_won_is_no_finding_and_the_page_counts_the_groups():
     assert against_sft(outcome(60))["verdict"] == "better"
     page = opening_page(against_sft(outcome(60), {name: row // 10 for name, row in SINGLE_ROWS.items()}))
@@ -137,6 +154,6 @@ def test_the_advice_names_the_more_accurate_method_and_keeps_a_path_as_text(n_ri
 def test_the_verdict_is_about_the_beta_that_the_validation_rows_chose(low, high, words):
     outcomes = {"Untrained": [outcome(10)], "SFT": [outcome(50)] * 2}
     outcomes |= {"low": [outcome(*low, tokens=300)] * 2, "high": [outcome(*high, tokens=300)] * 2}
-    page = opening_page(compare_outcomes(outcomes, ["low", "high"], 4, SINGLE_ROWS))
+    page = opening_page(compare_outcomes(outcomes, ["low", "high"], 4, SINGLE_ROWS) | {"validation_rows": 10})
     assert page.split("\n\n")[1].startswith(words[0])
     assert [each for each in words if each not in page] == []

@@ -9,6 +9,7 @@ from raft_fast.commands.comparison.jobs import Job
 from raft_fast.commands.comparison.rows import Rows
 from raft_fast.commands.comparison.settings import CompareConfig, methods_of, trained_weights, training_config
 from raft_fast.data.overlap import group_numbers
+from raft_fast.evaluation.metrics import decode_of
 from raft_fast.reporting.names import with_names
 from raft_fast.reporting.results import Result, find_results, method_settings, read_lines
 from raft_fast.reporting.verdict import UNTRAINED, Outcome, Record, compare_outcomes
@@ -35,7 +36,7 @@ def _outcomes(config: CompareConfig, jobs: Sequence[Job]) -> dict[str, list[Outc
         if run / "validation" in validated:
             validation = read_lines(run / "validation" / "predictions.jsonl")
         title = job.method.title if job.method else UNTRAINED
-        outcomes[title].append(Outcome(test, validation, read_lines(run / "metrics.jsonl")))
+        outcomes[title].append(Outcome(test, validation, read_lines(run / "metrics.jsonl"), decode_of(test)))
     return outcomes
 
 
@@ -54,7 +55,10 @@ def _results_to_show(config: CompareConfig, jobs: Sequence[Job]) -> tuple[list[R
             if job is None:
                 continue
             data = curves_of if job.trains else config.rows_file("test")
-            kept.append(replace(result, data=str(data), settings=method_settings(job.run), content={}))
+            metrics = result.metrics
+            if job.trains and not config.eval_every:  # one validation makes no curve
+                metrics = metrics | {"validation": []}
+            kept.append(replace(result, data=str(data), settings=method_settings(job.run), metrics=metrics, content={}))
         return with_names(kept)
 
     evaluations, runs = find_results([job.output for job in by_folder.values()])
@@ -74,6 +78,7 @@ def conclude(config: CompareConfig, rows: Rows, jobs: Sequence[Job]) -> Record:
             RunFolder(job.output).point_to_model(config.model)  # it may have moved since that run
     results["trained"] = str(trained)
     results["training_rows"] = len(rows.splits["train"])
+    results["validation_rows"] = len(rows.splits["validation"])
     results["warnings"] = rows.warnings
 
     opening = opening_page(results)

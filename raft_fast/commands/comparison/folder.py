@@ -42,7 +42,8 @@ class Record(BaseModel):
     # checksum of the job's rows, and no `template`.
     finished: dict[str, dict[str, Any] | str]
     template: TemplateOptions = TemplateOptions(framing="prompt")
-    has_older_split: bool = True  # an earlier release, which stored no such field, chose its held-out rows
+    # Those stored no such field. They held out other rows, and did not rank.
+    is_from_earlier_release: bool = True
     results: dict[str, Any] | None = None
 
 
@@ -99,7 +100,7 @@ class ComparisonFolder:
         self._checksums = {split: fingerprints.of_rows(of_split) for split, of_split in rows.splits.items()}
         verdicts = fingerprint_of_verdicts(config)
         self._judging = {name: verdicts.get(name) for name in ("matcher_checksum", "judge_checksum")}
-        self._judging["max_new_tokens"] = config.max_new_tokens
+        self._judging |= {"max_new_tokens": config.max_new_tokens, "decode": config.decode}
 
         shared = Affects.MODEL | Affects.TRAINING | Affects.VALIDATION
         if config.eval_every:  # these then pick each run's best adapter. Otherwise they only need new evaluations.
@@ -110,7 +111,7 @@ class ComparisonFolder:
         if config.eval_every:
             settings["eval_data"] = self._checksums["validation"]
         self._record = Record(
-            settings=settings, finished={}, template=rows.encoder.task.template, has_older_split=False
+            settings=settings, finished={}, template=rows.encoder.task.template, is_from_earlier_release=False
         )
 
     def continues(self, stored: Record | None) -> bool:
@@ -121,11 +122,11 @@ class ComparisonFolder:
         self._record.finished = {}
         if stored is None:
             return False
-        then = upgraded(stored.settings, self._config.model, self._config.adapter)
+        then = {"decode": "free"} | upgraded(stored.settings, self._config.model, self._config.adapter)
         changes = fingerprints.changes(then, self._record.settings)
         if not changes:
             self._record.finished = dict(stored.finished)
-            self._record.has_older_split = stored.has_older_split
+            self._record.is_from_earlier_release = stored.is_from_earlier_release
             return True
         if self._config.overwrite or not stored.finished:
             return False
@@ -140,8 +141,7 @@ class ComparisonFolder:
     def _holds_out_otherwise(self, stored: Record) -> bool:
         if self._config.eval_data or stored.settings["data"] == self._checksums["train"]:
             return False
-        had_validation = bool(stored_split(self._config).validation)
-        return had_validation != self._config.needs_validation
+        return bool(stored_split(self._config).validation) != bool(self._rows.splits["validation"])
 
     def claim(self) -> None:
         """Writes the record and the rows, and deletes a stale report."""

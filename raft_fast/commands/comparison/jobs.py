@@ -1,11 +1,12 @@
 """The trainings and evaluations that make up a comparison, and how long they will take."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raft_fast.commands.comparison.rows import Rows
+from raft_fast.commands.comparison.rows import Rows, has_candidates
 from raft_fast.commands.comparison.settings import CompareConfig, Method, methods_of, training_config
 from raft_fast.config import TrainConfig
 
@@ -32,12 +33,13 @@ def jobs_of(config: CompareConfig, rows: Rows) -> list[Job]:
     RAFT goes first: most of the time is its runs', so its first steps tell the most about the whole.
     """
     methods = sorted(methods_of(config), key=lambda method: method.objective != "raft")
+    calibrates = has_candidates(rows.splits["validation"])
     jobs = [Job(config.output / "runs" / "untrained" / "test", "test")]
     for seed in range(config.seed, config.seed + config.seeds):
         for method in methods:
-            run = training_config(config, method, seed)
+            run = training_config(config, method, seed, calibrates)
             jobs.append(Job(run.output, "train", method, run))
-            if method.objective == "raft" and rows.splits["validation"]:
+            if method.objective == "raft" and len(config.raft_betas) > 1:
                 jobs.append(Job(run.output / "validation", "validation", method, run))
             jobs.append(Job(run.output / "test", "test", method, run))
     return jobs
@@ -108,8 +110,9 @@ class Pace:
                 continue
             steps = self.steps - steps_done if index == 0 else self.steps
             seconds += steps * by_objective.get(job.run.objective, slowest)
-            if job.run.eval_every:
-                n_evaluated += (steps // job.run.eval_every + 1) * self._n_rows["validation"]
+            if job.run.eval_data:
+                n_validations = math.ceil(steps / (job.run.eval_every or self.steps))
+                n_evaluated += n_validations * self._n_rows["validation"]
         if self._row_seconds is None:
             return f"about {_duration(seconds)} more, and the evaluations"
         return f"about {_duration(seconds + n_evaluated * self._row_seconds)} more"

@@ -1,6 +1,7 @@
-"""Reads a comparison's rows, and splits them: for training, for choosing beta, and for the test."""
+"""Reads a comparison's rows, and splits them: for training, for validation, and for the test."""
 
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -48,15 +49,35 @@ def _read(config: CompareConfig, fit: ModelFit, task: Task | None) -> Splits:
     readings = read_data_set(list(parts.values()), config, task)
     report_bad_rows(readings, config.skip_bad_rows)
     good = {name: reading.good for name, reading in zip(parts, readings, strict=True)}
+    if config.test_data and not _without_prompts_of(good["test"], good["train"]):
+        raise UserError(
+            "every test row is a training row, so a verdict would only measure memory; give other rows as "
+            "--test-data, or leave that flag out to hold some of --data out"
+        )
     return Splits(good["train"], good.get("validation", []), good.get("test", []))
 
 
+def has_candidates(rows: Sequence[Example]) -> bool:
+    """Whether there are classes or choices to rank."""
+    return any(row.choices or row.classes for row in rows)
+
+
 def _with_held_out(given: Splits, config: CompareConfig) -> Splits:
-    """Holds out of the training rows each split that the user gave no file for. It is the same for every seed."""
+    """Holds out of the training rows each split that the user gave no file for. It is the same for every seed.
+
+    Validation rows that would only calibrate the confidence are held out if the rows can spare them.
+    """
+    if has_candidates(given.train):
+        with suppress(UserError):
+            return _split(given, config, validates=True)
+    return _split(given, config, config.needs_validation)
+
+
+def _split(given: Splits, config: CompareConfig, validates: bool) -> Splits:
     n_validation = 0
     n_test = 0
     remedies = []
-    if config.needs_validation and not given.validation:
+    if validates and not given.validation:
         n_validation = max(round(config.validation_share * len(given.train)), 1)
         remedies.append(f"to choose beta, {_ONE_BETA}")
     if not given.test:
@@ -128,21 +149,16 @@ def _without_leaks(splits: Splits, config: CompareConfig, warnings: list[str]) -
     """Leaves out the test rows that the runs or --adapter train on, and the validation rows that are test rows."""
     test = _without_prompts_of(splits.test, splits.train)
     earlier = read_trained_on(config.adapter)
-    if earlier and test:
+    if earlier:
         test = [row for row, is_seen in zip(test, earlier.has_seen(test), strict=True) if not is_seen]
         if not test:
             raise UserError(f"--adapter {config.adapter} trained on every test row; give other rows as --test-data")
-    if not test:
-        raise UserError(
-            "every test row is a training row, so a verdict would only measure memory; give other rows as "
-            "--test-data, or leave that flag out to hold some of --data out"
-        )
     n_trained = len(splits.test) - len(test)
     if n_trained:
         warnings.append(f"{n_trained} of {len(splits.test)} test rows are training rows too, and are not tested.")
 
     validation = _without_prompts_of(splits.validation, splits.test)
-    if splits.validation and not validation:
+    if config.needs_validation and not validation:
         raise UserError(f"every validation row is a test row, and beta must not be chosen on those; {_ONE_BETA}")
     n_tested = len(splits.validation) - len(validation)
     if n_tested:

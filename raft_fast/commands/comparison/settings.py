@@ -46,7 +46,8 @@ class CompareConfig(TrainConfig):
     objectives: tuple[ObjectiveName, ...] = ()
     """Further methods to set beside SFT and RAFT, each with its own usual beta."""
     validation_share: _Share = _HELD_OUT_SHARE
-    """Without --eval-data, the share of --data that is held out to choose beta, and that no method trains on."""
+    """Without --eval-data, the share of --data that is held out to choose beta and to calibrate the confidence in
+    a class. No method trains on it."""
     likelihoods: bool = True
     """On the test rows, also measure RDA and the answers' likelihoods. The verdict needs neither."""
 
@@ -126,8 +127,11 @@ def _shared(config: CompareConfig, kind: type[TrainConfig | EvalConfig]) -> dict
     return {name: value for name, value in config if name in names}
 
 
-def training_config(config: CompareConfig, method: Method, seed: int) -> TrainConfig:
-    """Returns the settings of one run. Those that its objective has no use for go back to their defaults."""
+def training_config(config: CompareConfig, method: Method, seed: int, calibrates: bool = False) -> TrainConfig:
+    """Returns the settings of one run. Those that its objective has no use for go back to their defaults.
+
+    With `calibrates`, a run that will be ranked gets the validation rows, to fit its temperature on.
+    """
     settings = _shared(config, TrainConfig)
     for name in unused_settings(method.objective):
         del settings[name]
@@ -135,8 +139,10 @@ def training_config(config: CompareConfig, method: Method, seed: int) -> TrainCo
     settings["data"] = config.rows_file("train")
     if config.answer_format == "text":  # or `train` with this run's recipe would read the answers in another way
         settings["answer_format"] = "text"
+    if OBJECTIVES[method.objective].traces == "positive":  # it reasons before it answers
+        settings["decode"] = "free"
     settings["eval_data"] = None
-    if config.eval_every:
+    if config.eval_every or (calibrates and settings["decode"] != "free"):
         settings["eval_data"] = config.rows_file("validation")
     settings["output"] = config.output / "runs" / method.folder / f"seed-{seed}"
     return TrainConfig(**settings)
@@ -159,7 +165,7 @@ def evaluation_config(config: CompareConfig, run: TrainConfig | None, split: str
     if run is None:
         settings["output"] = config.output / "runs" / "untrained" / split
         return EvalConfig(**settings)
-    settings.update(output=run.output / split, reasoning=answers_with_reasoning(run))
+    settings.update(output=run.output / split, reasoning=answers_with_reasoning(run), decode=run.decode)
     if run.full_fine_tuning:
         settings["model"] = str(trained_weights(run))
     else:
