@@ -49,6 +49,8 @@ class Example:
     task_question: str | None = field(default=None, compare=False)
     # The task's classes, if this row's answer is one of those. They are the task's, and no part of the row's content.
     classes: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    # In place of classes, where an answer may list several: all the labels of the row's data set.
+    labels: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def has_pair(self) -> bool:

@@ -4,12 +4,12 @@ import functools
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt
 
-from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, DataPaths
 from raft_fast.data.canonical import portable_rows
 from raft_fast.data.classes import describe_classes, lost_classes
@@ -115,15 +115,15 @@ class _Sampling:
         return _teacher(self._config, has_answered_before)
 
     def sample(self, pools: Sequence[Pool]) -> None:
-        prompts = [teacher_prompt(pool.row, pool.templates.plain) for pool in pools]
-        self._run(pools, prompts, self._config.k, is_filling=False)
+        self._run(pools, self._config.k, is_filling=False)
 
     def fill(self, pools: Sequence[HintedPool]) -> None:
-        prompts = [teacher_prompt(pool.row, pool.templates.hinted, pool.hint) for pool in pools]
-        self._run(pools, prompts, self._config.fill_k, is_filling=True)
+        self._run(pools, self._config.fill_k, is_filling=True)
 
-    def _run(self, pools: Sequence[Pool], prompts: Sequence[Example], k: int, is_filling: bool) -> None:
-        keys = [prompt_key(prompt, self._config) for prompt in prompts]
+    def _run(self, pools: Sequence[Pool], k: int, is_filling: bool) -> None:
+        prompts = [pool.prompt(pool.row) for pool in pools]
+        # The list of classes is no part of a key, or one corrected label could cost every row's completions.
+        keys = [prompt_key(pool.prompt(replace(pool.row, classes=(), labels=())), self._config) for pool in pools]
         self._keys.update(keys)
         sampler = Sampler(pools, prompts, keys, self._matcher, self._stored, is_filling)
         stop_early = is_filling or self._config.stop_early

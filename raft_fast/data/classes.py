@@ -12,12 +12,11 @@ from raft_fast.data.formats import read_text
 from raft_fast.data.traces import is_long
 from raft_fast.errors import UserError
 from raft_fast.judge.choices import choice_meant
+from raft_fast.judge.classes import BETWEEN_LABELS, as_words
 from raft_fast.judge.matching import choice_of_label
 
 _MOST_SEEN_ONCE = 0.05  # of the rows. Open answers have many more that stand alone.
 _MOST_NAMED = 10
-_BETWEEN_LABELS = re.compile(r"\s*[,;|]\s*")
-_BETWEEN_WORDS = re.compile(r"_|(?<=[^\W\d])-(?=[^\W\d])")  # not the sign in B- or in -1
 SENTIMENT_OF = {"negative": "negative", "neg": "negative", "positive": "positive", "pos": "positive"}
 
 
@@ -28,8 +27,8 @@ def readable(name: str) -> str:
 
 def class_key(name: str) -> str:
     """Normalises a class name, so that its different spellings compare equal."""
-    name = unicodedata.normalize("NFKC", readable(name)).casefold().removesuffix(".")
-    return SENTIMENT_OF.get(name, _BETWEEN_WORDS.sub(" ", name))
+    name = unicodedata.normalize("NFKC", readable(name)).removesuffix(".")
+    return SENTIMENT_OF.get(as_words(name), as_words(name))
 
 
 @functools.lru_cache(maxsize=8)
@@ -46,6 +45,21 @@ def as_class(label: str, classes: tuple[str, ...]) -> str:
     return matches[0] if len(matches) == 1 else label
 
 
+def merged(label_sets: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    """Returns the names of all the sets, sorted. Of two spellings, a whole list's is taken before a single label's."""
+
+    def precedence(labels: tuple[str, ...]) -> tuple[object, ...]:
+        is_single = len(labels) == 1
+        return is_single, is_single and labels[0] != class_key(labels[0]), labels
+
+    names: list[str] = []
+    known: set[str] = set()
+    for labels in sorted(set(label_sets), key=precedence):
+        names += [label for label in labels if class_key(label) not in known]
+        known.update(map(class_key, labels))
+    return tuple(sorted(names))
+
+
 def read_classes(flag: Sequence[str]) -> tuple[str, ...]:
     """Returns the distinct names that --classes gives. A single value is a file with one name on each line."""
     names = flag
@@ -60,20 +74,21 @@ def read_classes(flag: Sequence[str]) -> tuple[str, ...]:
     return classes
 
 
-def hold_several_labels(answers: Iterable[str], known: Iterable[str] = ()) -> bool:
-    """Returns whether any answer lists labels, such as `price, delivery`. `known` are the source's classes, if any.
+def listed_labels(answers: Iterable[str], known: Iterable[str] = ()) -> tuple[str, ...]:
+    """Returns all the labels if any answer lists several, as `price, delivery` does; and else none.
 
-    Without those, each part must occur in another answer too, and one of them alone: `Salem, Oregon` is one label.
+    Its parts must be among a source's `known` classes. Or else each must occur in another answer too, and one of them
+    alone, so that `Salem, Oregon` is one label.
     """
     known = set(known)
     distinct = set(answers) - known
-    lists = [set(_BETWEEN_LABELS.split(answer)) for answer in distinct]
+    lists = [set(BETWEEN_LABELS.split(answer)) for answer in distinct]
     counts = Counter(label for labels in lists for label in labels)
     for labels in lists:
         recur = labels & distinct and all(counts[label] > 1 for label in labels)
         if len(labels) > 1 and (recur or labels <= known):
-            return True
-    return False
+            return tuple(sorted(known.union(counts)))
+    return ()
 
 
 def _recur(answers: Sequence[str]) -> bool:
@@ -117,11 +132,11 @@ def class_labels(rows: Sequence[Example]) -> list[str] | None:
 
     They are if all rows have the task's classes or the same choices; or one question, or answers that nearly all recur.
     """
+    labels = [label_of(row) for row in rows]
     if rows and all(row.classes for row in rows):
-        return [row.answer for row in rows]
+        return labels
     if len({frozenset(row.choices) for row in rows}) != 1:
         return None
-    labels = [label_of(row) for row in rows]
     has_one_question = len({row.question for row in rows}) == 1
     return labels if rows[0].choices or (len(set(labels)) > 1 and (has_one_question or _recur(labels))) else None
 

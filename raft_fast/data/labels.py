@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from raft_fast.batch.example import MOST_CHOICES
 from raft_fast.batch.task import Task
-from raft_fast.data.classes import SENTIMENT_OF, as_class, class_key, readable
+from raft_fast.data.classes import SENTIMENT_OF, as_class, class_key, listed_labels, merged, readable
 from raft_fast.data.conversations import without_image_markers
 from raft_fast.data.layouts import Draft, Unasked
 from raft_fast.data.records import as_text
@@ -32,59 +32,36 @@ class Labelled(NamedTuple):
 
     @property
     def label(self) -> str:
-        return _class_names(self.content.classes).get(self.draft.answer, self.draft.answer)
+        answer = self.draft.answer
+        names = _readable_classes(self.content.classes)
+        if answer not in names and readable(answer) in names:
+            return readable(answer)
+        return answer
 
 
 @functools.lru_cache(maxsize=8)
-def _class_names(classes: tuple[str, ...]) -> dict[str, str]:
-    """Returns {a class as an answer spells it: its name in a prompt}."""
-    written = [unicodedata.normalize("NFC", name.strip()) for name in classes]
-    names = {name: readable(name) for name in written}
+def _readable_classes(classes: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns a source's classes as a prompt names them."""
+    written = tuple(unicodedata.normalize("NFC", name.strip()) for name in classes)
+    names = tuple(map(readable, written))
     # ImageNet has two classes called "crane", which only their numbers tell apart.
-    if len(set(names.values())) < len(names):
-        return {name: name for name in written}
-    return names
-
-
-@functools.lru_cache(maxsize=8)
-def _source_classes(classes: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns a source's classes as a prompt names them. All its rows share the one tuple."""
-    return tuple(sorted(_class_names(classes).values()))
+    return names if len(set(names)) == len(set(written)) else written
 
 
 def _are_sentiments(names: Iterable[str]) -> bool:
     return all(name.lower() in SENTIMENT_OF for name in names)
 
 
-def _label_sets(rows: Sequence[Labelled]) -> list[tuple[str, ...]]:
+def _label_sets(rows: Sequence[Labelled]) -> set[tuple[str, ...]]:
     """Returns each source's list of classes, and the distinct labels of the rows that come without one."""
-    found: dict[tuple[str, ...], None] = {}
+    found = {_readable_classes(row.content.classes) for row in rows if row.content.classes}
     for row in rows:
         own = row.draft.choices
-        if row.content.classes:
-            found[tuple(_class_names(row.content.classes).values())] = None
-        elif own and _are_sentiments(own.texts) and not _are_sentiments([row.label]):
+        if own and _are_sentiments(own.texts) and not _are_sentiments([row.label]):
             continue  # a letter, a position or a mistake, but no further class
-        elif row.label:
-            found[(row.label,)] = None
-    return list(found)
-
-
-def _merged(label_sets: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
-    """Returns all the classes in one sorted list, which is empty if they are too many to be choices."""
-
-    def precedence(labels: tuple[str, ...]) -> tuple[object, ...]:
-        """Prefers the spelling in a source's list of classes, then a label that is already normalised."""
-        is_single = len(labels) == 1
-        return is_single, is_single and labels[0] != class_key(labels[0]), labels
-
-    names: list[str] = []
-    for labels in sorted(label_sets, key=precedence):
-        known = set(map(class_key, names))
-        names += [label for label in labels if class_key(label) not in known]
-        if len(names) > MOST_CHOICES:
-            return ()
-    return tuple(sorted(names))
+        if row.label and not row.content.classes:
+            found.add((row.label,))
+    return found
 
 
 def _own_task(rows: Sequence[Labelled], question: str | None) -> tuple[str, tuple[str, ...]]:
@@ -94,9 +71,11 @@ def _own_task(rows: Sequence[Labelled], question: str | None) -> tuple[str, tupl
     are_texts = all(row.content.text for row in rows)
     if are_texts and _are_sentiments(names) and (names or question == REVIEW_QUESTION):
         return question or REVIEW_QUESTION, SENTIMENTS
-    knows_classes = any(row.content.classes for row in rows)
+    known = merged(row.content.classes for row in rows)
     has_sentiments = are_texts and set(SENTIMENTS) <= set(map(class_key, names))
-    choices = _merged(label_sets) if knows_classes or has_sentiments else ()
+    choices = merged(label_sets) if known or has_sentiments else ()
+    if len(choices) > MOST_CHOICES or listed_labels([row.label for row in rows], known):
+        choices = ()
     return question or (_TEXT_QUESTION if are_texts else _IMAGE_QUESTION), choices
 
 
@@ -135,7 +114,7 @@ def _ask(row: Labelled, question: str, choices: tuple[str, ...]) -> None:
         asked = without_image_markers(as_text("--question", question))
         whole = asked
     shown = () if draft.choices else choices
-    classes = () if draft.choices else choices or _source_classes(row.content.classes)
+    classes = () if draft.choices else choices or _readable_classes(row.content.classes)
     draft.example = replace(draft.example, question=whole, choices=shown, task_question=asked, classes=classes)
     draft.answer = as_class(row.label, choices)
 

@@ -1,6 +1,5 @@
 """Parses files in two passes: each record by itself, and then what depends on the whole data set."""
 
-import functools
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -8,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from raft_fast.batch.example import MOST_CHOICES, Example
+from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig
@@ -22,7 +21,15 @@ from raft_fast.data.labels import DEFAULT_QUESTIONS, Labelled, ask_labelled_rows
 from raft_fast.data.layouts import Draft, draft_of
 from raft_fast.data.records import Record, as_texts, check_size
 from raft_fast.data.reshaping import reshaped
-from raft_fast.data.task import NO_QUESTION, asked_as_trained, classes_of, poses, released_question, task_of, with_task
+from raft_fast.data.task import (
+    NO_QUESTION,
+    asked_as_trained,
+    poses,
+    released_question,
+    task_of,
+    with_classes,
+    with_task,
+)
 from raft_fast.data.traces import Notes
 from raft_fast.errors import CannotGoOn, UserError
 
@@ -136,6 +143,15 @@ class DataFile:
         for note, count in self._notes.items():
             logger.warning("warning: %s: %s %s", self.name, f"{count:,}", note)
 
+    def refuse_unused_question(self) -> None:
+        """Raises a UserError if --columns makes a column the rows' whole question, so that --question is not asked."""
+        column = self._columns.mapping.get("question")
+        if self._flag and column in self._seen_columns:
+            raise UserError(
+                f"{self.name}: --question is not asked of rows that have their own, and --columns question={column} "
+                f"gives them one; to ask it about that column, write text={column} in place of question={column}"
+            )
+
     def _draft(self, record: Record, default_id: str, question: str | None) -> Draft:
         if record.problem:
             raise UserError(record.problem)
@@ -223,14 +239,6 @@ def _task_for_labelled_rows(training: Sequence[DataFile], saved: Task) -> Task:
     return task
 
 
-def _with_given_classes(draft: Draft, given: tuple[str, ...], task: Task) -> None:
-    """Gives the row the classes of --classes. They are shown as its choices, unless the weights trained without any."""
-    row = draft.example
-    is_shown = row.choices or (draft.unasked and not task.question)
-    choices = given if is_shown and len(given) <= MOST_CHOICES else ()
-    draft.example = replace(row, classes=given, choices=choices, answer=as_class(row.answer, given))
-
-
 def _add_classes(files: Sequence[DataFile], given: tuple[str, ...], task: Task) -> None:
     """Decides the classes of each question in the training files, or in the held-out ones. `given` is --classes."""
     by_question: dict[str | None, list[Draft]] = defaultdict(list)
@@ -245,15 +253,11 @@ def _add_classes(files: Sequence[DataFile], given: tuple[str, ...], task: Task) 
                 labelled.add(row.task_question)
 
     for question, drafts in by_question.items():
-        is_training = files[0].is_training
-        if given and (question or len(by_question) == 1):
-            for draft in drafts:
-                _with_given_classes(draft, given, task)
-            continue
-        classes = classes_of([draft.example for draft in drafts], task, is_training, question in labelled)
-        spell = functools.cache(functools.partial(as_class, classes=classes))
-        for draft in drafts:
-            draft.example = replace(draft.example, classes=classes, answer=spell(draft.example.answer))
+        rows = [draft.example for draft in drafts]
+        names = given if question or len(by_question) == 1 else ()  # not for other rows beside labelled ones
+        rows = with_classes(rows, names, task, files[0].is_training, question in labelled)
+        for draft, row in zip(drafts, rows, strict=True):
+            draft.example = row
 
 
 def _refuse_unlisted(file: DataFile, given: tuple[str, ...]) -> None:
@@ -277,6 +281,10 @@ def parse_files(files: Sequence[DataFile], config: DataConfig, saved: Task) -> N
     for file in held_out:
         file.draft(task)
     ask_labelled_rows([row for file in files for row in file.labelled], config.question or None, task)
+    drafts = [draft for file in files for draft in file.drafts]
+    if drafts and not any(draft.example.task_question for draft in drafts):
+        for file in files:
+            file.refuse_unused_question()
 
     formats = iter(answer_formats([file.drafts for file in training + held_out], config.answer_format))
     for file in training:

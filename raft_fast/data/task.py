@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from raft_fast.batch.example import Example
+from raft_fast.batch.example import MOST_CHOICES, Example
 from raft_fast.batch.task import Task
-from raft_fast.data.classes import as_class, classes_among, hold_several_labels
+from raft_fast.data.classes import as_class, classes_among, listed_labels, merged
 from raft_fast.data.overlap import prompt_key
 
 _Value = TypeVar("_Value")
@@ -125,30 +125,44 @@ def _has_classes_of(task: Task, rows: Sequence[Example], is_training: bool) -> b
     return sum(answer in strangers for answer in answers) < len(answers) / 2
 
 
-def classes_of(rows: Sequence[Example], task: Task, is_training: bool, are_labels: bool) -> tuple[str, ...]:
-    """Returns the classes of rows that are asked one question, or none if their answers are open or list labels.
-
-    They are the choices that the rows are shown, the task's classes, those of the rows' sources, or else the answers.
-    `are_labels` says that the answers' column is named so.
-    """
-    shown = _only(row.choices for row in rows)
+def _classes_and_labels(
+    rows: Sequence[Example], given: tuple[str, ...], task: Task, is_training: bool, are_labels: bool
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the rows' classes; or, where an answer may list several, their labels. The other is empty."""
     answers = [row.answer for row in rows if row.answer]
-    if shown:
-        are_names = any(row.classes == shown for row in rows) or task.classes == shown
-        return shown if are_names else ()
-    if _has_classes_of(task, rows, is_training):
-        return task.classes
-
-    known: list[str] = []
-    for of_source in sorted({row.classes for row in rows}):
-        so_far = tuple(known)
-        taken = set(known)
-        known += [name for name in of_source if as_class(name, so_far) not in taken]
-    if hold_several_labels(answers, known):
-        return ()
+    shown = _only(row.choices for row in rows)
+    if shown and not given:
+        are_classes = task.classes == shown or any(row.classes == shown for row in rows)
+        return shown if are_classes else (), ()
+    if not given and _has_classes_of(task, rows, is_training):
+        return task.classes, ()
+    known = given or merged(row.classes for row in rows)
+    labels = listed_labels(answers, known)
+    if labels:
+        return (), labels
+    if given:
+        return given, ()
     if known:
-        of_sources = tuple(known)
-        return tuple(sorted({as_class(answer, of_sources) for answer in set(answers)}.union(known)))
+        return tuple(sorted({as_class(answer, known) for answer in set(answers)}.union(known))), ()
     if rows[0].task_question or _whole_question(rows):
-        return classes_among(answers, are_labels)
-    return ()
+        return classes_among(answers, are_labels), ()
+    return (), ()
+
+
+def with_classes(
+    rows: Sequence[Example], given: tuple[str, ...], task: Task, is_training: bool, are_labels: bool
+) -> list[Example]:
+    """Returns rows that are asked one question with their classes, and their answers spelled as those are.
+
+    The classes are the `given` ones, the choices that the rows are shown, the task's, those of the rows' sources, or
+    else the answers. `are_labels` says that the answers' column is named so.
+    """
+    classes, labels = _classes_and_labels(rows, given, task, is_training, are_labels)
+    spelled = {answer: as_class(answer, classes) for answer in {row.answer for row in rows}}
+    completed = []
+    for row in rows:
+        choices = row.choices
+        if given and (choices or (row.task_question and not task.question)):  # or the weights trained without any
+            choices = classes if len(classes) <= MOST_CHOICES else ()
+        completed.append(replace(row, answer=spelled[row.answer], choices=choices, classes=classes, labels=labels))
+    return completed

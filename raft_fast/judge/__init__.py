@@ -12,6 +12,7 @@ from raft_fast.batch.example import Example
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.judge import finding
 from raft_fast.judge.choices import confuses_letters
+from raft_fast.judge.classes import class_stated, name_spelled
 from raft_fast.judge.finding import PHRASE, UNMARKED, Statement, find_statement, holds_reasoning, split_thought
 from raft_fast.judge.leftovers import split_explanation
 from raft_fast.judge.matching import choice_of_label, choice_stated, is_name, is_right
@@ -78,6 +79,8 @@ def judge(reply: str, example: Example, matcher: Matcher = is_right) -> Judgemen
         return Judgement("right", split_answer(reply)[1] or reply.strip(), has_reasoning=False)
     if matcher is is_right and text in example.choices and not holds_reasoning(thought):  # as trained, even a letter
         return Judgement(_VERDICTS[text in labels], text, has_reasoning=False)
+    if matcher is is_right and not example.choices and name_spelled(text, example.classes):
+        return Judgement(_VERDICTS[is_right(text, example)], text, holds_reasoning(thought))
     match = _match if matcher is is_right else _match_by_user
     matches, found = match(reply, example, matcher)
     if found is None:
@@ -100,11 +103,17 @@ def split_answer(reply: str) -> tuple[str, str | None]:
 
 
 def answer_of(reply: str, row: Example) -> str | None:
-    """Returns the choice for which the reply is right; without choices, its final answer or all after its thought."""
+    """Returns the choice for which the reply is right, or None.
+
+    Without choices, returns its final answer or all after its thought, spelled as the class that it names, if any.
+    """
     for choice in row.choices:
         if judge(reply, replace(row, answer=choice, other_answers=())).verdict == "right":
             return choice
-    return None if row.choices else split_answer(reply)[1] or split_thought(reply)[1] or None
+    answer = split_answer(reply)[1] or split_thought(reply)[1]
+    if row.choices or not answer:
+        return None
+    return class_stated(answer, row.classes) or answer
 
 
 def load_matcher(name: str | None) -> Matcher:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from raft_fast.batch.example import Example
 from raft_fast.judge.choices import choice_at, choice_in_claim, choice_meant, choice_with_text
+from raft_fast.judge.classes import class_stated, lists_the_labels
 from raft_fast.judge.leftovers import DOUBT, has_verb, split_explanation, without_lead
 from raft_fast.judge.quantities import equal_in_value, is_mathematics
 from raft_fast.judge.text import differs_in_a_symbol, mentions, normalise, plain
@@ -81,7 +82,8 @@ def _match_name(prediction: str, claim: str, label: str, question: str) -> bool 
         if _items(reading) == _items(label):
             return None if differs_in_a_symbol(reading, label) else True
     if mentions(prediction, label):
-        return True if choice_in_claim(claim, [label], question) else None
+        lists_more = len(_items(without_lead(claim, question))) > len(_items(label))
+        return True if choice_in_claim(claim, [label], question) and not lists_more else None
     return False if _is_another_name(normalise(without_lead(claim, question)), normalise(label)) else None
 
 
@@ -112,11 +114,26 @@ def _match(prediction: str, label: str, question: str) -> bool | None:
     return None if verdict is False and mentions(explanation, label) else verdict  # "6, which makes 42 in all"
 
 
+def _match_without_choices(prediction: str, row: Example) -> bool | None:
+    """Looks the prediction up among the classes. Only one that is none of them is compared by its label's kind."""
+    if row.labels:
+        return lists_the_labels(prediction[:_LONGEST], row)
+    if prediction.strip() in row.accepted_answers:  # it may be a class that the task lacks
+        return True
+    named = class_stated(prediction[:_LONGEST], row.classes)
+    if named:
+        return named in row.accepted_answers
+    verdicts = {_match(prediction, label, row.question) for label in row.accepted_answers}
+    if True not in verdicts:
+        return None if None in verdicts else False
+    rivals = [name for name in row.classes if name in prediction and name not in row.accepted_answers]
+    return None if any(_match(prediction, name, row.question) for name in rivals) else True
+
+
 def is_right(prediction: str, example: Example) -> bool | None:
     """Compares an answer, already taken out of its reply, with each accepted one. Returns None when in doubt."""
     if not example.choices:
-        verdicts = {_match(prediction, label, example.question) for label in example.accepted_answers}
-        return True in verdicts or (None if None in verdicts else False)
+        return _match_without_choices(prediction, example)
     stated = choice_stated(prediction, example)
     accepted = [choice_of_label(label, example.choices) or label for label in example.accepted_answers]
     # A letter may be the right choice's text as well as a wrong one's position.

@@ -33,7 +33,7 @@ _CONFIG_FILES = (
 )
 _VOCABULARY_FILES = "tokenizer.model", "vocab.json", "merges.txt"  # read only where there is no tokenizer.json
 _WEIGHT_FILES = "model.safetensors", "pytorch_model.bin"  # each may be sharded, with an index
-_NOT_CONTENT = "source", "task_question", "classes"  # of an Example
+_NOT_CONTENT = "source", "task_question", "classes", "labels"  # of an Example
 
 
 def digest(value: object) -> str:

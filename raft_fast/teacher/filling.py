@@ -14,8 +14,9 @@ from typing import Any, Literal
 from raft_fast.batch.example import Example
 from raft_fast.data.classes import choice_named, label_of
 from raft_fast.judge import Matcher, judge
+from raft_fast.judge.classes import class_stated
 from raft_fast.teacher.pools import Pool, count_verdicts
-from raft_fast.teacher.prompts import Templates
+from raft_fast.teacher.prompts import Templates, teacher_prompt
 from raft_fast.teacher.wording import gives_a_reason, mentions_hint
 
 _VERDICTS = "accepted", "mentions_the_hint", "other_answer", "without_reasoning", "cut_off", "refused", "unparsed"
@@ -34,6 +35,9 @@ class HintedPool(Pool):
         super().__init__(row, templates)
         self.hint = hint
         self.kind = kind
+
+    def prompt(self, row: Example) -> Example:
+        return teacher_prompt(row, self.templates.hinted, self.hint)
 
     def _verdict(self, text: str, matcher: Matcher) -> tuple[str, str | None]:
         verdict, answer = super()._verdict(text, matcher)
@@ -84,7 +88,9 @@ class _WrongAnswers:
             mistakes = self._mistakes[label_of(pool.row)]
             for verdict, answer in zip(pool.verdicts, pool.answers, strict=True):
                 if verdict.startswith("wrong") and answer and len(answer) <= _LONGEST_ANSWER:
-                    mistakes[choice_named(answer, pool.row.choices) or answer] += 1
+                    named = choice_named(answer, pool.row.choices) or class_stated(answer, pool.row.classes)
+                    if named or not pool.row.classes:  # an invented class is no mistake to argue for
+                        mistakes[named or answer] += 1
         self._all_answers = sorted(set(self._mistakes).union(*self._mistakes.values()))
         self._ranked_mistakes: dict[str, list[str]] = {}  # by label, since many rows may have the same
 
@@ -108,7 +114,8 @@ class _WrongAnswers:
             similar = _most_similar_first(list(mistakes), label)
             self._ranked_mistakes[label] = sorted(similar, key=lambda answer: -mistakes[answer])
         yield from islice(self._ranked_mistakes[label], _MOST_CANDIDATES)
-        others = rng.sample(self._all_answers, min(len(self._all_answers), _MOST_CANDIDATES))
+        answers = row.classes or self._all_answers
+        others = rng.sample(answers, min(len(answers), _MOST_CANDIDATES))
         yield from _most_similar_first(others, label)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from raft_fast.batch.example import Example
 from raft_fast.data.records import MAX_ROW_CHARACTERS, MAX_TEXT_CHARACTERS
 from raft_fast.judge import Matcher, judge
-from raft_fast.teacher.prompts import Completion, Templates
+from raft_fast.teacher.prompts import Completion, Templates, teacher_prompt
 from raft_fast.teacher.wording import is_placeholder, own_words
 
 _VERDICTS = "right", "wrong", "right_without_reasoning", "wrong_without_reasoning", "cut_off", "refused", "unparsed"
@@ -42,6 +42,10 @@ class Pool:
         self.verdicts: list[str] = []
         self.answers: list[str | None] = []
         self._room = _room_in(row)
+
+    def prompt(self, row: Example) -> Example:
+        """Returns what the teacher is asked about that row."""
+        return teacher_prompt(row, self.templates.plain)
 
     def add(self, completion: Completion, matcher: Matcher) -> tuple[str, str | None]:
         """Returns the completion's verdict and answer. One that the reader would refuse as too long is cut off."""

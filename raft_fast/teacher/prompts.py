@@ -151,9 +151,18 @@ def read_templates(plain: Path | None, hinted: Path | None) -> Templates:
     return Templates(template, f"{template}\n\n{_HINT}")
 
 
+def teacher_question(row: Example) -> str:
+    """Returns the question with its choices, or with all its classes unless it names them itself."""
+    names = row.classes or row.labels
+    if row.choices or all(name in row.question for name in names):
+        return row.question_with_choices
+    heading = "The answer is one of these:" if row.classes else "The answer lists all of these that apply:"
+    return "\n".join([row.question, heading, *names])
+
+
 def teacher_prompt(row: Example, template: str, answer: str = "") -> Example:
     """Returns the row with the filled template as its question. Placeholders in the row's text are not substituted."""
-    values = {_QUESTION: row.question_with_choices, _ANSWER: answer}
+    values = {_QUESTION: teacher_question(row), _ANSWER: answer}
     question = _PLACES.sub(lambda place: values[place[0]], template)
     return replace(row, question=question, choices=(), positives=(), negatives=(), filled_traces=())
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from raft_fast.batch.example import Example
-from raft_fast.teacher.prompts import Templates
+from raft_fast.teacher.prompts import Templates, teacher_question
 
 Phrase = tuple[str, ...]
 
@@ -115,7 +115,7 @@ def _prompt_phrases(*texts: str) -> set[Phrase]:
 
 def own_words(trace: str, row: Example, wording: Iterable[str], answer: str | None) -> set[str]:
     """Returns the trace's words, without its markup, its `answer`, and what it copies from the row or the template."""
-    copied = _prompt_phrases(row.question_with_choices, row.system or "", *wording)
+    copied = _prompt_phrases(teacher_question(row), row.system or "", *wording)
     words = _words(_MARKUP.sub(" ", trace))
     is_own = [True] * len(words)
     for start in range(len(words)):

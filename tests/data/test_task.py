@@ -266,3 +266,17 @@ def test_a_new_task_puts_what_texts_share_first_and_a_stored_one_keeps_its_order
     assert task.user_text(photo, False) == "Seen.\n\nMood?"
     own = read([{"question": f"Text {n}.\n\nMood?", "answer": "bad"} for n in range(2)])
     assert task_of(own, Task.new()).user_text(rows[0], False).startswith("Text")
+
+
+@pytest.mark.parametrize("given", [(), ("price", "delivery", "size")])
+def test_answers_that_list_several_labels_have_those_in_place_of_classes(read, given):
+    rows = read(texts("price", "delivery", "price, delivery"), classes=given)
+    assert {(row.classes, row.choices, row.labels) for row in rows} == {((), (), ("delivery", "price", *given[2:]))}
+
+
+def test_a_question_that_no_row_is_asked_is_refused_with_columns_that_ask_it(read):
+    table = "body,kind\nIt is late,delivery\nIt is dear,price\n"
+    with pytest.raises(UserError, match="write text=body in place of question=body"):
+        read(table, "rows.csv", columns=("question=body", "answer=kind"), question="Which?")
+    rows = read(table, "rows.csv", columns=("text=body", "answer=kind"), question="Which?")
+    assert rows[0].question == "It is late\n\nWhich?"

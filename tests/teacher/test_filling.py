@@ -160,3 +160,19 @@ def test_a_quantised_teacher_has_keys_of_its_own_and_is_local(server, tmp_path, 
     assert keys[0] != keys[1]
     assert run_command("sample", [*arguments, "--quantize", "nf4", "--base-url", server.url]) == 1
     assert "--quantize is for a local teacher" in capsys.readouterr().err
+
+
+def test_the_teacher_is_shown_every_class_and_is_hinted_only_those(run, server, tmp_path):
+    server.behaviour = teacher(lambda: reasoned("quince"))
+    rows = [{"text": f"Fruit {number}.", "label": name} for number, name in enumerate(FRUIT)]
+    run(rows=rows)
+    assert all("one of these:\napple\nmelon\npear" in body["messages"][-1]["content"] for body in server.requests)
+    n_asked = len(server.requests)
+    run(rows=[*rows[:2], rows[2] | {"label": "plum"}])
+    assert len(server.requests) == n_asked  # a corrected label costs no completion
+
+    apple = read_examples(tmp_path / "rows.jsonl")[0]
+    pools = [Pool(apple, read_templates(None, None)) for _ in range(2)]
+    for answer in ("quince", "quince", "Melon"):
+        pools[0].add(Completion(reasoned(answer), "finished"), is_right)
+    assert [pool.hint for pool in hinted_pools(pools, is_right) if pool.kind == "negatives"] == ["melon"]
