@@ -13,7 +13,7 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.config import ModelConfig, TrainConfig, check_settings, refuse_with_quantized
 from raft_fast.data.formats import read_text
-from raft_fast.data.overlap import describe_overlap
+from raft_fast.data.overlap import describe_overlap, without_prompts_of
 from raft_fast.data.reading import (
     TRAINING,
     VALIDATION,
@@ -23,7 +23,7 @@ from raft_fast.data.reading import (
     report_bad_rows,
 )
 from raft_fast.data.task import task_of
-from raft_fast.data.trainable import trainable_rows, with_needed_traces
+from raft_fast.data.trainable import trainable_rows, with_needed_traces, without_misplaced_traces
 from raft_fast.errors import CannotGoOn, UserError
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.objectives import OBJECTIVES
@@ -42,6 +42,11 @@ class Inputs:
     held_out: list[Example]
     matcher: Matcher
     encoder: "SequenceEncoder"
+
+    @property
+    def validates_on_training_rows(self) -> bool:
+        """Whether the held-out rows were all trained on, so that no confidence can be fitted on them."""
+        return not without_prompts_of(self.held_out, self.training)
 
 
 class ModelFit:
@@ -108,6 +113,15 @@ def inputs_of(
     return Inputs(trainable_rows(training, config, name), held_out, load_matcher(config.matcher), encoder)
 
 
+def _not_trained_on(held_out: list[Example], training: list[Example]) -> list[Example]:
+    """Leaves out the validation rows that are training rows. If all are, they stay, and measure the training set."""
+    kept = without_prompts_of(held_out, training)
+    if kept and len(kept) < len(held_out):
+        message = "warning: %d of %d validation rows are training rows too, and are left out of validation"
+        logger.warning(message, len(held_out) - len(kept), len(held_out))
+    return kept or held_out
+
+
 def _read(config: TrainConfig, checkpoint: Path | None) -> Inputs:
     """Reads the rows for a new run, or for the one that left that checkpoint."""
     assert config.data is not None
@@ -120,8 +134,9 @@ def _read(config: TrainConfig, checkpoint: Path | None) -> Inputs:
         parts.append(Part(config.eval_data, VALIDATION, fit))
     readings = read_data_set(parts, config, task)
     report_bad_rows(readings, config.skip_bad_rows)
-    training = readings[0].good
-    held_out = readings[1].good if config.eval_data else []
+    training = [with_needed_traces(row, config) for row in readings[0].good]
+    training = without_misplaced_traces(training, load_matcher(config.matcher))
+    held_out = _not_trained_on(readings[1].good, training) if config.eval_data else []
     encoder = fit.encoder_for(training)
     return inputs_of(config, training, held_out, encoder, readings[0].name)
 

@@ -30,6 +30,12 @@ def prompt_key(row: Example) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
+def without_prompts_of(rows: Sequence[Example], others: Sequence[Example]) -> list[Example]:
+    """Returns the rows that are not the same row as any of `others`."""
+    prompts = set(map(prompt_key, others))
+    return [row for row in rows if prompt_key(row) not in prompts]
+
+
 def _conversation_links(rows: Sequence[Example]) -> list[tuple[int, int]]:
     """Returns the pairs (later, earlier) of row indices where the later row's history begins with the earlier row."""
     by_prompt: dict[_Conversation, set[int]] = {}

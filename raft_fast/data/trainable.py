@@ -8,6 +8,8 @@ from raft_fast.batch.sampling import with_swapped_pairs
 from raft_fast.config import ObjectiveConfig
 from raft_fast.data.classes import describe_classes, lost_classes
 from raft_fast.errors import UserError
+from raft_fast.judge import Matcher, judge
+from raft_fast.judge.finding import find_statement
 from raft_fast.objectives import OBJECTIVES, Traces
 
 logger = logging.getLogger(__name__)
@@ -28,6 +30,34 @@ def with_needed_traces(row: Example, config: ObjectiveConfig) -> Example:
     if traces == "positive":
         return replace(row, negatives=())
     return replace(row, positives=(), negatives=())
+
+
+def _without_verdict(traces: tuple[str, ...], verdict: str, row: Example, matcher: Matcher) -> tuple[str, ...]:
+    """Leaves out the traces that mark a final answer, and get that verdict."""
+    return tuple(
+        trace for trace in traces if judge(trace, row, matcher).verdict != verdict or not find_statement(trace)
+    )
+
+
+def without_misplaced_traces(rows: list[Example], matcher: Matcher) -> list[Example]:
+    """Returns the rows without right traces that state a wrong answer, and wrong traces that state the right one."""
+    kept = []
+    changed = []
+    for row in rows:
+        positives = _without_verdict(row.positives, "wrong", row, matcher)
+        negatives = _without_verdict(row.negatives, "right", row, matcher)
+        if (positives, negatives) != (row.positives, row.negatives):
+            changed.append(row.source)
+            filled = tuple(trace for trace in row.filled_traces if trace in positives + negatives)
+            row = replace(row, positives=positives, negatives=negatives, filled_traces=filled)
+        kept.append(row)
+    if changed:
+        logger.warning(
+            "warning: %d rows, such as %s, have traces whose final answer puts them on the other side. Training leaves "
+            "those traces out; if they are where they belong, train with your own --matcher",
+            *(len(changed), changed[0]),
+        )
+    return kept
 
 
 def is_trainable(row: Example, config: ObjectiveConfig) -> bool:

@@ -28,7 +28,7 @@ from raft_fast.trainer.reading import Source, read_sources
 
 SETTINGS = {
     *("objective", "beta", "simpo_gamma", "reward", "sft_average", "pairs", "negatives", "unpaired", "without", "seed"),
-    *("instruction", "instruction_position", "max_image_tokens", "sharing"),
+    *("instruction", "instruction_position", "max_image_tokens", "sharing", "matcher"),
     *("attention", "loss_backend", "layer_kernels", "startup_check"),
     *DataConfig.model_fields,
 }

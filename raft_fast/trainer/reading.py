@@ -17,8 +17,9 @@ from raft_fast.config import DataConfig, TrainConfig
 from raft_fast.data.in_memory import as_file, is_path
 from raft_fast.data.reading import VALIDATION, Part, read_data_set, report_bad_rows
 from raft_fast.data.sources import are_splits, split_of
-from raft_fast.data.trainable import is_trainable
+from raft_fast.data.trainable import is_trainable, without_misplaced_traces
 from raft_fast.errors import UserError
+from raft_fast.judge import load_matcher
 from raft_fast.store import recipes
 
 logger = logging.getLogger(__name__)
@@ -141,6 +142,8 @@ class Stream(IterableDataset[Example]):
             name = f"{self._name} after row {n_before}" if n_before else self._name
             # As held-out rows, which take the task as it is. Training rows might change it.
             [rows] = read_sources([Source(name, chunk, VALIDATION)], self._config, self._encoder)
+            if self._is_training:
+                rows = without_misplaced_traces(rows, load_matcher(self._config.matcher))
             for row in rows:
                 yield _numbered_on(row, n_before)
             n_before += len(chunk)

@@ -18,9 +18,10 @@ from raft_fast.config import TrainConfig
 from raft_fast.data.in_memory import is_path
 from raft_fast.data.reading import TRAINING, VALIDATION
 from raft_fast.data.task import task_of
-from raft_fast.data.trainable import is_trainable, trainable_rows
+from raft_fast.data.trainable import is_trainable, trainable_rows, without_misplaced_traces
 from raft_fast.engine.start import start_on_loaded
 from raft_fast.errors import UserError
+from raft_fast.judge import load_matcher
 from raft_fast.objectives import Scores, batch_loss
 from raft_fast.patches import Patches
 from raft_fast.serving.card import CARD_NAME
@@ -79,6 +80,8 @@ def _read_datasets(collator: RAFTCollator, datasets: dict[str, Any]) -> dict[str
             data = next(chunks_of(data), [])
         sources.append(Source(name, data, TRAINING if name == "train_dataset" else VALIDATION))
     for source, rows in zip(sources, read_sources(sources, collator.config, collator.encoder), strict=True):
+        if source.splits == TRAINING:
+            rows = without_misplaced_traces(rows, load_matcher(collator.config.matcher))
         examples[source.name] = rows
     if "train_dataset" in examples:
         task = task_of(examples["train_dataset"], collator.encoder.task)

@@ -280,3 +280,19 @@ def test_a_question_that_no_row_is_asked_is_refused_with_columns_that_ask_it(rea
         read(table, "rows.csv", columns=("question=body", "answer=kind"), question="Which?")
     rows = read(table, "rows.csv", columns=("text=body", "answer=kind"), question="Which?")
     assert rows[0].question == "It is late\n\nWhich?"
+
+
+def test_training_leaves_out_misplaced_traces_and_validation_rows_that_it_trains_on(tiny_model, tmp_path, caplog):
+    right, wrong, unmarked = "Add. <answer>4</answer>", "Guess. <answer>5</answer>", "5"
+    row = {"question": "2 + 2?", "answer": "4", "positives": [right, wrong, unmarked], "negatives": [wrong, right]}
+    data = save(tmp_path / "rows.jsonl", [row])
+    held_out = save(tmp_path / "held.jsonl", [row, row | {"question": "1 + 3?"}])
+    config = TrainConfig(model=str(tiny_model("llama")[0]), data=data, eval_data=held_out, output=tmp_path / "run")
+    inputs = read_inputs(config)
+    assert (inputs.training[0].positives, inputs.training[0].negatives) == ((right, unmarked), (wrong,))
+    assert [row.question for row in inputs.held_out] == ["1 + 3?"] and not inputs.validates_on_training_rows
+    assert "rows.jsonl:1, have traces" in caplog.text and "1 of 2 validation rows are training rows" in caplog.text
+
+    (tmp_path / "mine.py").write_text("def same(prediction, answer):\n    return prediction == '5'")
+    inputs = read_inputs(config.model_copy(update={"matcher": f"{tmp_path}/mine.py:same", "eval_data": data}))
+    assert inputs.training[0].positives == (wrong, unmarked) and inputs.validates_on_training_rows

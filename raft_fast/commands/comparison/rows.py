@@ -10,11 +10,13 @@ from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.commands.comparison.settings import CompareConfig, methods_of
 from raft_fast.commands.inputs import ModelFit, task_to_train_from
 from raft_fast.data.classes import describe_classes, lost_classes
-from raft_fast.data.overlap import describe_overlap, prompt_key
+from raft_fast.data.overlap import describe_overlap, prompt_key, without_prompts_of
 from raft_fast.data.reading import TEST, TRAINING, VALIDATION, Part, read_data_set, report_bad_rows
 from raft_fast.data.splitting import Splits, split_rows
+from raft_fast.data.trainable import without_misplaced_traces
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import read_trained_on
+from raft_fast.judge import load_matcher
 from raft_fast.objectives import OBJECTIVES
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ def _read(config: CompareConfig, fit: ModelFit, task: Task | None) -> Splits:
     readings = read_data_set(list(parts.values()), config, task)
     report_bad_rows(readings, config.skip_bad_rows)
     good = {name: reading.good for name, reading in zip(parts, readings, strict=True)}
-    if config.test_data and not _without_prompts_of(good["test"], good["train"]):
+    if config.test_data and not without_prompts_of(good["test"], good["train"]):
         raise UserError(
             "every test row is a training row, so a verdict would only measure memory; give other rows as "
             "--test-data, or leave that flag out to hold some of --data out"
@@ -116,11 +118,6 @@ def _with_stored_split(given: Splits, config: CompareConfig, stored: StoredSplit
     return splits
 
 
-def _without_prompts_of(rows: Sequence[Example], others: Sequence[Example]) -> list[Example]:
-    prompts = set(map(prompt_key, others))
-    return [row for row in rows if prompt_key(row) not in prompts]
-
-
 def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[str]) -> list[Example]:
     """Returns the rows that every method trains on, and adds a warning about those without a pair."""
     paired = [row for row in rows if row.has_pair]
@@ -146,8 +143,8 @@ def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[s
 
 
 def _without_leaks(splits: Splits, config: CompareConfig, warnings: list[str]) -> Splits:
-    """Leaves out the test rows that the runs or --adapter train on, and the validation rows that are test rows."""
-    test = _without_prompts_of(splits.test, splits.train)
+    """Leaves out the test rows that the runs or --adapter train on, and the validation rows in another split."""
+    test = without_prompts_of(splits.test, splits.train)
     earlier = read_trained_on(config.adapter)
     if earlier:
         test = [row for row, is_seen in zip(test, earlier.has_seen(test), strict=True) if not is_seen]
@@ -157,14 +154,13 @@ def _without_leaks(splits: Splits, config: CompareConfig, warnings: list[str]) -
     if n_trained:
         warnings.append(f"{n_trained} of {len(splits.test)} test rows are training rows too, and are not tested.")
 
-    validation = _without_prompts_of(splits.validation, splits.test)
+    validation = without_prompts_of(splits.validation, splits.test + splits.train)
     if config.needs_validation and not validation:
-        raise UserError(f"every validation row is a test row, and beta must not be chosen on those; {_ONE_BETA}")
-    n_tested = len(splits.validation) - len(validation)
-    if n_tested:
-        warnings.append(
-            f"{n_tested} of {len(splits.validation)} validation rows are test rows too, and are left out of validation."
-        )
+        raise UserError(f"every validation row is a test row or a training row, which can't choose beta; {_ONE_BETA}")
+    n_shared = len(splits.validation) - len(validation)
+    if n_shared:
+        count = f"{n_shared} of {len(splits.validation)} validation rows"
+        warnings.append(f"{count} are test rows too, or training rows, and are left out of validation.")
 
     for name, held_out in (("Test", test), ("Validation", validation)):
         overlap = describe_overlap(splits.train, held_out)
@@ -188,6 +184,6 @@ def read_splits(
     given = _read(config, fit, task)
     splits = _with_stored_split(given, config, stored) if stored else _with_held_out(given, config)
     warnings: list[str] = []
-    training = _trained_by_all(splits.train, config, warnings)
+    training = _trained_by_all(without_misplaced_traces(splits.train, load_matcher(config.matcher)), config, warnings)
     splits = _without_leaks(Splits(training, splits.validation, splits.test), config, warnings)
     return Rows(vars(splits), warnings, fit.encoder_for(splits.train))
