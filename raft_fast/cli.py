@@ -68,7 +68,7 @@ def _start_logging() -> None:
     logger.propagate = False
     # DeepSpeed calls collectives by their older names, which is nothing a user can change.
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
-    if not launcher.is_first_rank():
+    if not (launcher.is_first_rank() and sys.stderr.isatty()):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 

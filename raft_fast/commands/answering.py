@@ -134,10 +134,9 @@ def local_answers(
     resident: "ResidentModel | None" = None,
 ) -> Iterator[Answers]:
     """Runs the held-out rows that the journal lacks, on all ranks. Write `predictions` inside the block."""
-    from tqdm import tqdm
-
     from raft_fast.engine.start import start
     from raft_fast.evaluation.predictions import Predictor
+    from raft_fast.progress import ProgressBar
 
     rows = inputs.held_out
     with ExitStack() as stack:
@@ -148,7 +147,8 @@ def local_answers(
             with closing(start(replies.config, inputs.encoder, rows, ranks, resident)) as engine:
                 predictor = Predictor(engine, inputs.encoder, rows, config, config.reasoning, likelihoods)
                 n_done = len(rows) - len(missing)
-                with tqdm(desc="answering", total=len(rows), initial=n_done, disable=not show_progress) as progress:
+                progress = ProgressBar(desc="answering", total=len(rows), initial=n_done, disable=not show_progress)
+                with progress:
                     for chunk, of_chunk in predictor.ask(missing):
                         ranks.on_first(partial(replies.add, chunk, of_chunk))
                         progress.update(len(chunk))
@@ -161,8 +161,7 @@ def served_answers(config: EvalConfig, task: Task | None, rows: list[Example], p
 
     Write `predictions` inside the block.
     """
-    from tqdm import tqdm
-
+    from raft_fast.progress import ProgressBar
     from raft_fast.serving.asking import ServedPredictor
 
     with _journaled(predictions, config, rows, likelihoods=False) as replies:
@@ -170,7 +169,7 @@ def served_answers(config: EvalConfig, task: Task | None, rows: list[Example], p
         if missing:
             has_answered_before = bool(replies.answers().rows)
             predictor = ServedPredictor(config, (task or Task()).with_settings(config), rows, has_answered_before)
-            with tqdm(desc="asking", total=len(rows), initial=len(rows) - len(missing)) as progress:
+            with ProgressBar(desc="asking", total=len(rows), initial=len(rows) - len(missing)) as progress:
 
                 def keep(row: Example, reply: RowReply) -> None:
                     replies.add([row], [reply])

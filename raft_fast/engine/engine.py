@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from raft_fast.batch.balance import micro_batches, prefix_order, size_of
 from raft_fast.batch.images import ImageFile
@@ -28,6 +27,7 @@ from raft_fast.model.frozen import keep_transposes
 from raft_fast.model.generate import LIMITS, Generated, Generator
 from raft_fast.model.scoring import ModelSpec, ScoringModel
 from raft_fast.model.vision import Features, ImageFeatures
+from raft_fast.progress import ProgressBar
 from raft_kernels.sequences_torch import sequence_sums
 
 logger = logging.getLogger(__name__)
@@ -243,7 +243,7 @@ class Engine:
         self.model.eval()
         load = partial(load_pixels, images.family, even_if_none=self.plan.is_sharded)
         loads = prefetch(load, ranks.share(calls), workers, ranks.device)
-        progress = tqdm(desc="encoding", total=len(new), unit="image", disable=not show_progress)
+        progress = ProgressBar(desc="encoding", total=len(new), unit="image", disable=not show_progress)
         with closing(loads), progress:
             for pixels in loads:
                 own: Features = {}

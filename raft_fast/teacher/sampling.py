@@ -5,11 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
-from tqdm import tqdm
-
 from raft_fast.batch.example import Example
 from raft_fast.errors import UserError
 from raft_fast.judge import Matcher
+from raft_fast.progress import ProgressBar
 from raft_fast.store.journal import Journal
 from raft_fast.teacher.pools import Pool
 from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, Completion, Reply, Request, Teacher
@@ -89,7 +88,7 @@ class _EarlyWarnings:
             if is_due and verdict not in self._given:
                 self._given.add(verdict)
                 examples = "\n".join(line for _, line in self._examples[verdict])
-                with tqdm.external_write_mode():
+                with ProgressBar.external_write_mode():
                     logger.warning("warning: %d of %d completions %s\n%s", counts[verdict], total, advice, examples)
 
 
@@ -155,9 +154,9 @@ class Sampler:
                 failures.append(f"{failure} (--skip-bad-rows goes on without its traces)")
         return len(failures), failures
 
-    def _progress_bar(self, k: int, is_shown: bool) -> tqdm:
+    def _progress_bar(self, k: int, is_shown: bool) -> ProgressBar:
         n_stored = sum(min(len(self._stored.usable(key)), k) for key in self._prompts)
-        return tqdm(
+        return ProgressBar(
             desc="filling" if self._is_filling else "sampling",
             unit="completion",
             total=len(self._prompts) * k,

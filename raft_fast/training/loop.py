@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
-from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from raft_fast.batch.example import Example
@@ -24,6 +23,7 @@ from raft_fast.engine.memory.plan import explaining_out_of_memory, out_of_memory
 from raft_fast.errors import Stopped, UserError
 from raft_fast.model.generate import is_out_of_memory
 from raft_fast.objectives import OBJECTIVES
+from raft_fast.progress import ProgressBar
 from raft_fast.training.reference import Reference
 from raft_fast.training.step import Metrics, learning_rate, take_step
 
@@ -212,11 +212,12 @@ def _naming_newest_checkpoint(checkpointer: Checkpointer) -> Iterator[None]:
 
 
 @contextmanager
-def _progress_bar(done: int, total: int, is_shown: bool) -> Iterator[tqdm]:
+def _progress_bar(done: int, total: int, is_shown: bool) -> Iterator[ProgressBar]:
     with ExitStack() as stack:
         if is_shown:
             stack.enter_context(logging_redirect_tqdm([logging.getLogger("raft_fast")]))
-        yield stack.enter_context(tqdm(desc="training", total=total, initial=done, unit="step", disable=not is_shown))
+        bar = ProgressBar(desc="training", total=total, initial=done, unit="step", disable=not is_shown)
+        yield stack.enter_context(bar)
 
 
 @contextmanager
