@@ -92,3 +92,13 @@ def sample(**settings: Any) -> dict[str, Any]:
 
     with _as_a_command(settings) as given:
         return sample(resolve(SampleConfig, given))
+
+
+def export(**settings: Any) -> Path:
+    """Merges `adapter` into its model as `raft-fast export` does. Returns the folder, `output`."""
+    from raft_fast.commands.export import ExportConfig, export
+
+    with _as_a_command(settings) as given:
+        config = resolve(ExportConfig, given)
+        export(config)
+    return config.output

@@ -102,7 +102,9 @@ class ChatFormat:
         processor: Any = None,
         needs_template: bool = True,
         options: TemplateOptions | None = None,
+        has_label_tokens: bool = False,
     ) -> None:
+        """With `has_label_tokens`, an answer that spells one special token is that token."""
         options = options or TemplateOptions()
         self._tokenizer = tokenizer
         self._asks_template = options.framing == "template"
@@ -111,6 +113,7 @@ class ChatFormat:
         for index, token in tokenizer.added_tokens_decoder.items():
             if token.special:
                 self._special_tokens[index] = token.content
+        self._label_tokens = set(self._special_tokens.values()) if has_label_tokens else set()
         spellings = _any_of(list(self._special_tokens.values()))
         self._special = re.compile(f"({spellings})")
         self._special_start = re.compile(f"(?={spellings}).")
@@ -224,7 +227,7 @@ class ChatFormat:
 
     def _framed(self, reply: str, is_trace: bool) -> str:
         if not is_trace:
-            return self._frame.before_answer + self._escape(reply)
+            return self._frame.before_answer + (reply if reply in self._label_tokens else self._escape(reply))
         marks = self._frame.thought
         parts = _split_trace(reply) if marks else None
         if not marks or not parts:
@@ -242,7 +245,8 @@ class ChatFormat:
         if answer is None:
             return f"<think>\n{thought}"
         last_words = self._end_of_turn.rpartition(self._tokenizer.decode([self.stop_token]))[0]
-        answer = self._plain(answer.removesuffix(last_words.strip()))
+        answer = answer.removesuffix(last_words.strip()).strip()
+        answer = self._plain(answer) or answer  # special tokens alone are a label
         if thought:
             return f"<think>\n{thought}\n</think>\n{answer}"
         return answer
@@ -281,7 +285,7 @@ class ChatFormat:
     def _split_at_special_tokens(self, text: str, before: str) -> tuple[str, str | None]:
         """The same where the template shows no thought, but the model may set one off with special tokens."""
         first = self._special.match(text)
-        if first is None:
+        if first is None or first[0] == text:
             return "", text
         if before:  # the header of the answer's channel
             closing = before

@@ -58,7 +58,9 @@ class SequenceEncoder:
     def __init__(self, family: Family, task: Task) -> None:
         needs_template = not family.why_not_packed
         self.family = family
-        self.chat = ChatFormat(family.tokenizer, family.processor, needs_template, task.template)
+        self.chat = ChatFormat(
+            family.tokenizer, family.processor, needs_template, task.template, family.has_adapted_tokens
+        )
         self.task = task.model_copy(update={"template": self.chat.options})  # with its date and its switch fixed
         self.stop_token = self.chat.stop_token
 
@@ -134,7 +136,17 @@ class SequenceEncoder:
         if example.positives or example.negatives:
             self._check_length(example, [*example.positives, *example.negatives], is_trace=True)
 
+    def _check_embeddings(self, example: Example, replies: Sequence[str], is_trace: bool) -> None:
+        if not self.family.tokens_without_embedding:
+            return
+        for sequence in self._encode(example, replies, is_trace):
+            of_text = np.delete(sequence.tokens, [slot for slots in sequence.image_slots for slot in slots])
+            for token in self.family.tokens_without_embedding.intersection(of_text.tolist()):
+                spelling = self.family.tokenizer.decode(token)
+                raise UserError(f"the token {spelling!r} is in the tokenizer, but the model has no embedding for it")
+
     def _check_length(self, example: Example, replies: Sequence[str], is_trace: bool) -> None:
+        self._check_embeddings(example, replies, is_trace)
         limit = self.family.context_length
         prompt = self._prompt_text(example, is_trace)
         overhead = self.chat.frame_bytes + _SPARE_TOKENS

@@ -1,10 +1,12 @@
 """`raft-fast export`: merges an adapter into a model that plain transformers loads."""
 
+import gc
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from raft_fast.batch.example import Turn
 from raft_fast.batch.task import Task
 from raft_fast.commands.inputs import ModelFit
 from raft_fast.config import RECIPE_NAME, ModelConfig, Settings
@@ -26,9 +28,14 @@ from raft_fast.store.trained import (
 )
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from raft_fast.batch.tokenize import SequenceEncoder
 
 logger = logging.getLogger(__name__)
+
+_PROMPT = "Which is larger, a whale or a mouse? Say why."
+_MOST_DIFFERENCE = 1e-3  # of two float32 passes' logits, relative to their norm
 
 
 class ExportConfig(Settings):
@@ -70,11 +77,30 @@ def _untie_if_adapted(model: Any) -> None:
     import torch
 
     head = model.get_output_embeddings()
-    embeddings = model.get_input_embeddings()
-    if not (isinstance(head, torch.nn.Linear) and isinstance(embeddings, torch.nn.Embedding)):
-        head = getattr(head, "base_layer", None) or getattr(head, "original_module", head)
-        head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    if isinstance(head, torch.nn.Linear) and isinstance(model.get_input_embeddings(), torch.nn.Embedding):
+        return
+    for layer in head.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight = torch.nn.Parameter(layer.weight.clone(), requires_grad=False)
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _logits(model: Any, encoder: "SequenceEncoder") -> "Tensor":
+    """Returns the logits at each token of one prompt."""
+    import torch
+
+    prompt = encoder.chat.tokenize(encoder.chat.prompt([Turn("user", _PROMPT)]))
+    with torch.no_grad():
+        logits = model.eval()(input_ids=torch.tensor([prompt]), use_cache=False).logits
+    return logits.nan_to_num(0, 0, 0).clamp(min=-1e4)  # some models rule tokens out
+
+
+def _check_same(logits: "Tensor", expected: "Tensor", adapter: Path) -> None:
+    difference = (logits - expected).norm() / expected.norm()
+    if difference > _MOST_DIFFERENCE:
+        raise UserError(
+            f"{adapter} cannot be merged: the merged model's logits differ from its own by {difference:.1%}"
+        )
 
 
 def _encoder_as_trained(config: ExportConfig) -> "SequenceEncoder":
@@ -97,8 +123,8 @@ def _encoder_as_trained(config: ExportConfig) -> "SequenceEncoder":
     return encoder
 
 
-def _merged_model(config: ExportConfig, encoder: "SequenceEncoder") -> Any:
-    """Merges in float32, and then rounds to the precision that was asked for."""
+def _save_merged(config: ExportConfig, encoder: "SequenceEncoder", folder: Path) -> "Tensor":
+    """Merges in float32, and saves the weights in --precision. Returns the `_logits` that they must give."""
     import torch
 
     from raft_fast.model.generate import plain_generation_config
@@ -106,16 +132,36 @@ def _merged_model(config: ExportConfig, encoder: "SequenceEncoder") -> Any:
 
     dtype = getattr(torch, config.precision)
     adapted = adapt(load_stock_model(encoder.family, torch.float32), config.adapter)
+    expected = _logits(adapted, encoder)
     if dtype != torch.float32:
         error = _rounding_error(adapted, dtype)
         logger.info("rounding to %s errs by %.0f%% of the adapter's change", dtype, 100 * error)
     _untie_if_adapted(adapted.get_base_model())
     try:
-        merged = adapted.merge_and_unload(safe_merge=True).to(dtype)
+        merged = adapted.merge_and_unload(safe_merge=True)
     except (RuntimeError, ValueError) as error:  # peft's refusal of a kind of adapter, or of weights that are NaN
         raise UserError(f"{config.adapter} cannot be merged: {' '.join(str(error).split())}") from None
+    if dtype != torch.float32:  # rounding could hide a fault, so the merge is checked before it, and the files after
+        _check_same(_logits(merged, encoder), expected, config.adapter)
+        for value in merged.state_dict().values():
+            if value.is_floating_point():
+                value.copy_(value.to(dtype))
+        expected = _logits(merged, encoder)
     merged.generation_config = plain_generation_config(merged, encoder.stop_token)  # so that it answers as in `eval`
-    return merged
+    merged.to(dtype).save_pretrained(folder)
+    return expected
+
+
+def _check_saved(config: ExportConfig, encoder: "SequenceEncoder", folder: Path, expected: "Tensor") -> None:
+    """Loads the folder, which must give the `expected` logits."""
+    import torch
+
+    from raft_fast.families import load_family
+    from raft_fast.model.load import load_stock_model
+
+    gc.collect()  # two copies of the model may not fit
+    family = load_family(str(folder), encoder.task.max_image_tokens, config.trust_remote_code)
+    _check_same(_logits(load_stock_model(family, torch.float32), encoder), expected, config.adapter)
 
 
 def _check_empty(folder: Path) -> None:
@@ -123,6 +169,11 @@ def _check_empty(folder: Path) -> None:
     not_content = MANIFEST_NAME, ".lock", "lost+found"  # the last is in a new file system
     if any(path.name not in not_content and not is_leftover(path) for path in folder.glob("*")):
         raise UserError(f"{folder} is not empty; choose another --output")
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _evaluations(config: ExportConfig, base_model: str) -> list[dict[str, Any]]:
@@ -147,15 +198,17 @@ def export(config: ExportConfig) -> None:
     evaluations = _evaluations(config, base_model)
     recipe = training_recipe(config.adapter)
     trained_on = read_trained_on(config.adapter)
-    merged = _merged_model(config, encoder)
 
     with ExitStack() as stack:
+        if not config.output.exists():
+            stack.callback(_remove_if_empty, config.output)  # the lock makes it
         stack.enter_context(locked(config.output))
         _check_empty(config.output)  # again, since another command may have come first
         remove_leftovers(config.output)
         staging = stack.enter_context(Outputs("export").filling(config.output))
-        merged.save_pretrained(staging)
+        expected = _save_merged(config, encoder, staging)
         encoder.save(staging)
+        _check_saved(config, encoder, staging, expected)
         if recipe:
             recipe = recipe.model_copy(update={"model": base_model})
             (staging / RECIPE_NAME).write_bytes(as_public_yaml(recipe))

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import json
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from safetensors import safe_open
 from torch import Tensor
 from transformers import (
     AutoImageProcessor,
@@ -23,6 +26,8 @@ from raft_fast.batch.images import ImageFile, load_image
 from raft_fast.config import RECIPE_NAME
 from raft_fast.errors import UserError
 from raft_fast.patches import Patches
+
+_VOCABULARY_WEIGHT = re.compile(r"(embed_tokens|wte|lm_head)(\.token_adapter)?(\.base_layer)?\.weight")
 
 
 class ModelInputs(NamedTuple):
@@ -44,6 +49,21 @@ class ModelInputs(NamedTuple):
 
 def _has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def adapted_vocabulary(adapter: Path, base_size: int) -> int | None:
+    """Returns the number of embeddings that an adapter needs, or None if it leaves them and the head alone."""
+    if not (adapter / "adapter_model.safetensors").is_file():
+        return None
+    with safe_open(adapter / "adapter_model.safetensors", "numpy") as weights:
+        for name in filter(_VOCABULARY_WEIGHT.search, weights.keys()):
+            return weights.get_slice(name).get_shape()[0]
+    indices = json.loads((adapter / "adapter_config.json").read_bytes()).get("trainable_token_indices")
+    if isinstance(indices, dict):  # by layer
+        indices = [max(of_layer, default=0) for of_layer in indices.values()]
+    if indices:
+        return max(base_size, max(indices) + 1)
+    return None
 
 
 class Family:
@@ -82,6 +102,10 @@ class Family:
         self.text_config = config.get_text_config()
         n_positions = getattr(self.text_config, "max_position_embeddings", None) or 0
         self.context_length: int = n_positions if n_positions > 0 else sys.maxsize
+        base_size = self.size("vocab_size", sys.maxsize)
+        adapted_size = adapted_vocabulary(adapter, base_size) if adapter else None
+        self.has_adapted_tokens = adapted_size is not None  # only another tool's adapter has
+        self.vocab_size = adapted_size or base_size
         self.processor: Any = self._load_processor(max_image_tokens, adapter, loaded)
         if self.processor:
             self.tokenizer: Any = getattr(self.processor, "tokenizer", loaded)
@@ -99,6 +123,11 @@ class Family:
     def refuse_if_quantised(self, action: str) -> None:
         if getattr(self.config, "quantization_config", None):
             raise UserError(f"{action} cannot change the quantised weights of {self.name}; give --model the original")
+
+    @functools.cached_property
+    def tokens_without_embedding(self) -> set[int]:
+        """Those that were added to the tokenizer alone."""
+        return {token for token in self.tokenizer.added_tokens_decoder if token >= self.vocab_size}
 
     def use_chat_template(self, template: str) -> None:
         (self.processor or self.tokenizer).chat_template = template

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from peft import LoraConfig, PeftConfig, get_peft_model
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from raft_fast.config import Precision, Quantize, TuningConfig
 from raft_fast.errors import UserError, loading
-from raft_fast.families.base import Family
+from raft_fast.families.base import Family, adapted_vocabulary
 from raft_fast.model import quantization
 from raft_fast.model.frozen import fp8_weights
 from raft_kernels.products import cpu_has_bfloat16
 
 _MAMBAS = "mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h"  # those whose out_proj peft refuses
-_VOCABULARY_WEIGHT = re.compile(r"(embed_tokens|wte|lm_head)(\.base_layer)?\.weight")
+# With added tokens, peft saves a saved module and a tied head's trained rows twice, and reads them back once.
+_SECOND_COPY = re.compile(r"\.modules_to_save\.|lm_head\.token_adapter\.trainable_tokens_delta")
 _PLAIN_INITS = True, False, "gaussian", "eva", "orthogonal"  # peft's others read and change the frozen weights
 
 
@@ -194,15 +194,6 @@ def _new_adapter(model: Any, config: TuningConfig, seed: int) -> Any:
         return get_peft_model(model, lora)
 
 
-def _fit_vocabulary(model: Any, folder: Path) -> None:
-    """Resizes the model for an adapter whose author added tokens, and saved the embeddings or the head with it."""
-    with safe_open(folder / "adapter_model.safetensors", "pt") as weights:
-        names = filter(_VOCABULARY_WEIGHT.search, weights.keys())
-        sizes = {weights.get_slice(name).get_shape()[0] for name in names}
-    for size in sizes - {model.get_input_embeddings().num_embeddings}:
-        model.resize_token_embeddings(size, mean_resizing=False)
-
-
 def check_adapter_kind(lora: Any, name: object, in_fp8: bool = False) -> None:
     """Raises a UserError for a peft configuration whose adapter we would score wrongly."""
     if not isinstance(lora, LoraConfig):
@@ -225,8 +216,7 @@ def _load_adapter_weights(adapted: Any, folder: Path) -> None:
     """`PeftModel.from_pretrained` would only warn of weights that it did not find."""
     try:
         keys = adapted.load_adapter(str(folder), "default", is_trainable=True, torch_device="cpu")
-        # With added tokens, peft saves a second copy of each saved module, and does not read it back.
-        misfits = keys.missing_keys + [key for key in keys.unexpected_keys if ".modules_to_save." not in key]
+        misfits = keys.missing_keys + [key for key in keys.unexpected_keys if not _SECOND_COPY.search(key)]
     except RuntimeError as error:
         misfits = str(error).splitlines()[-1:]
     if misfits:
@@ -256,7 +246,9 @@ def _saved_adapter(model: Any, folder: Path, config: TuningConfig | None) -> Any
         check_adapter_kind(lora, folder, in_fp8=bool(fp8_weights(model)))
         if config and lora.use_dora:
             raise UserError(f"{folder}: a DoRA adapter can be evaluated and exported, but not trained on")
-        _fit_vocabulary(model, folder)
+        n_tokens = adapted_vocabulary(folder, model.get_input_embeddings().num_embeddings)
+        if n_tokens:  # rows that the adapter does not hold get transformers' default, the mean of the others
+            model.resize_token_embeddings(n_tokens, mean_resizing=bool(lora.trainable_token_indices))
         lora.inference_mode = False
         adapted = get_peft_model(model, lora)
         _load_adapter_weights(adapted, folder)

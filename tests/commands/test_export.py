@@ -7,6 +7,7 @@ import transformers as hf
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
+import raft_fast
 from raft_fast.cli import run_command
 from raft_fast.config import TrainConfig
 from reference import tiny
@@ -60,24 +61,31 @@ FOREIGN = {
     "DoRA": {"use_dora": True},
     "a saved head and norm": {"modules_to_save": ["lm_head", "post_attention_layernorm"]},
     "LoRA on a tied head": {"target_modules": ["lm_head"]},
+    "LoRA that peft tied": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "a head that peft tied": {"modules_to_save": ["lm_head", "embed_tokens"], "ensure_weight_tying": True},
     "added tokens": {"modules_to_save": ["lm_head", "embed_tokens"]},
+    "added tokens, trained alone": {"trainable_token_indices": []},
+    "added tokens, saved alone": {"trainable_token_indices": []},
 }
 
 
 @pytest.mark.parametrize("kind", FOREIGN)
 def test_another_tools_adapter_is_evaluated_and_exported_as_peft_runs_it(kind, tiny_model, tmp_path, evaluate_here):
-    """It brings a chat template of its own, and one of them a tokenizer."""
+    """It brings a chat template of its own, and some a tokenizer."""
     folder, adapter = tiny_model("llama")[0], tmp_path / "adapter"
     model, words = stock_model(folder), hf.AutoTokenizer.from_pretrained(folder)
     words.chat_template = "Theirs: " + words.chat_template
-    if kind == "added tokens":
+    settings = {"target_modules": ["q_proj", "up_proj"]} | FOREIGN[kind]
+    if kind.startswith("added tokens"):
         words.add_tokens([*(f"unused{index}" for index in range(9)), "food court"])
         model.resize_token_embeddings(len(words), mean_resizing=False)
+    if "trainable_token_indices" in settings:
+        settings["trainable_token_indices"] = list(range(len(words) - 10, len(words)))
     torch.manual_seed(0)
-    model = get_peft_model(model, LoraConfig(**{"target_modules": ["q_proj", "up_proj"]} | FOREIGN[kind]))
+    model = get_peft_model(model, LoraConfig(**settings))
     for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
         parameter.data += 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(adapter)
+    model.save_pretrained(adapter, save_embedding_layers=False if "saved alone" in kind else "auto")
     words.save_pretrained(adapter)
     data = tiny.write_rows(tmp_path, tiny.rows([[]]))
     plain = PlainRaft(folder, None, data)
@@ -124,3 +132,48 @@ def test_an_adapter_that_cannot_be_merged_is_refused_in_a_line(tiny_model, tmp_p
     assert run_command("export", flags({"adapter": adapter, "output": tmp_path / "merged"})) == 1
     assert f"error: {adapter} cannot be merged: NaNs" in capsys.readouterr().err.splitlines()[-1]
     assert not (tmp_path / "merged").exists()
+
+
+def drop_the_adapter(monkeypatch):
+    monkeypatch.setattr(PeftModel, "merge_and_unload", lambda self, **_: self.unload(), raising=False)
+
+
+def save_another_head(monkeypatch):
+    def save(model, folder, stock=hf.PreTrainedModel.save_pretrained):
+        stock(model, folder, state_dict=model.state_dict() | {"lm_head.weight": model.lm_head.weight.flip(0)})
+
+    monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", save)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", [drop_the_adapter, save_another_head])
+def test_an_export_that_differs_from_the_adapter_is_not_kept(tiny_model, tmp_path, monkeypatch, fault, precision):
+    adapter = tiny_model("qwen2")[1]
+    fault(monkeypatch)
+    with pytest.raises(raft_fast.UserError, match="logits differ"):
+        raft_fast.export(adapter=adapter, output=tmp_path / "merged", precision=precision)
+    assert not list(tmp_path.iterdir())
+
+
+def test_python_exports_and_returns_the_folder(tiny_model, tmp_path):
+    model, adapter = tiny_model("qwen2")
+    assert raft_fast.export(adapter=adapter, model=model, output=str(tmp_path)) == tmp_path
+    assert (tmp_path / "model.safetensors").is_file()
+
+
+def test_a_label_that_is_a_special_token_is_read_and_scored(tiny_model, tmp_path, evaluate_here):
+    folder, adapter = tiny_model("qwen2")[0], tmp_path / "adapter"
+    model, words = stock_model(folder), hf.AutoTokenizer.from_pretrained(folder)
+    words.add_tokens(["<|keep|>"], special_tokens=True)
+    data = tiny.write_rows(tmp_path, [{"question": "Keep it?", "answer": "<|keep|>"}])
+    model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    plain = PlainRaft.on(model, words, data)
+    optimizer = torch.optim.Adam(plain.trained.values(), lr=0.02)
+    for _ in range(8):
+        optimizer.zero_grad()
+        (-plain.logprobs(plain.rows[0], "Keep it?", "<|keep|>").sum()).backward()
+        optimizer.step()
+    model.save_pretrained(adapter)
+    words.save_pretrained(adapter)
+    _, [prediction] = evaluate_here("--no-startup-check", adapter=adapter, data=data, output=tmp_path / "eval")
+    assert (prediction["output"], prediction["correct"], prediction["answer_tokens"]) == ("<|keep|>", True, 2)

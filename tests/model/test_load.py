@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,9 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
+from raft_fast.batch.example import Example
+from raft_fast.batch.task import Task
+from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.cli import run_command
 from raft_fast.config import TrainConfig
 from raft_fast.errors import UserError
@@ -211,3 +215,16 @@ def test_cudnns_switches_are_restored_after_a_run_that_fails(monkeypatch):
         assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.cudnn_sdp_enabled()
         raise ZeroDivisionError
     assert torch.backends.cudnn.allow_tf32 and torch.backends.cuda.cudnn_sdp_enabled() == had_sdp
+
+
+def test_a_token_without_an_embedding_makes_a_bad_row(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("qwen2")[0], tmp_path / "model")
+    words = transformers.AutoTokenizer.from_pretrained(model)
+    words.add_tokens([*(f"<spare{number}>" for number in range(7)), "<fern>"])
+    words.save_pretrained(model)
+    encoder = SequenceEncoder(load_family(str(model), 1280), Task())
+    good = Example("1", "Is it <spare6>?", "no")
+    encoder.check_fit(good)
+    for change in ({"question": "A <fern>?"}, {"answer": "<fern>"}, {"positives": ("So <fern>.",)}):
+        with pytest.raises(UserError, match="'<fern>' is in the tokenizer, but the model has no embedding"):
+            encoder.check_fit(replace(good, **change))
