@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from raft_kernels.backends import Backend
 from raft_kernels.checks import check_indices, check_tensors, linear_parameters
 from raft_kernels.logprobs import checked_arguments, logprobs_of_rows
+from raft_kernels.owner import check_owner
 from raft_kernels.sequences_ops import example_terms
 from raft_kernels.trained_head import TrainedHead
 
@@ -86,6 +87,7 @@ def raft_loss(
     hidden, options = checked_arguments(
         hidden, weight, targets, bias, logit_scale, softcap, ignore_index, skip_ignored, scratch_bytes, backend
     )
+    check_owner(weight, bias, logit_scale, softcap)
     trains_head = weight.requires_grad and torch.is_grad_enabled()
     # A compiled graph sends zero gradients through unused outputs, so `TrainedHead` would recompute its tiles anyway.
     if trains_head and not hidden.is_meta and not torch.compiler.is_compiling():
@@ -135,7 +137,7 @@ class FusedLinearRAFTLoss(nn.Module):
 
         Args:
             hidden: [3B, T, H] the rows are y, z+ and z- of example 0, then of example 1, and so on.
-            weight: [V, H] the head's weight, or the head itself: its bias then comes along, and LoRA on it is refused.
+            weight: [V, H] the head's weight, or the head itself, whose bias then comes along.
             labels: [3B, T] as transformers takes them: not shifted, and `ignore_index` on prompts and padding.
         """
         if isinstance(weight, nn.Module):
