@@ -167,7 +167,9 @@ class SharedRowsProbe:
         in_reply = self._movement(spec, prompt_length + 2)
         limit = relative_tolerance(self._model, self._engine.dtype)  # only an MoE's states move at all, by rounding
         if self._ranks.on_any(in_reply > limit):
-            return "none", "a token's result depends on the tokens after it"
+            remedy = "" if self._engine.dtype == torch.float32 else "; --precision float32 rules out rounding"
+            cause = f"it is not causal, so it sees the tokens that it should predict{remedy}"
+            raise UserError(f"{self._model.family.name} is not supported: {cause}")
         if self._ranks.on_any(in_prompt > 3 * in_reply + limit / 10):
             return "pair", "it attends to its prompt in both directions"
         return "all", ""

@@ -81,6 +81,8 @@ def family_of(name: str, config: Any, with_vision: bool, max_image_tokens: int, 
 
     `with_vision` says whether the model is loaded with a vision encoder. `options` are `Family`'s.
     """
+    if not getattr(config.get_text_config(), "is_causal", True):
+        raise UserError(f"{name} is not supported: it is not causal, so it sees the tokens that it should predict")
     reason = _why_not_packed(config, options.get("trust_remote_code", False))
     if not reason:
         packed = packed_families()[config.model_type]

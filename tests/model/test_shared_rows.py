@@ -153,8 +153,12 @@ def test_a_fast_path_that_would_be_wrong_is_left_off_with_a_warning(tiny_model, 
     assert_same_as_plain(run, folders, data, change)
 
 
-def test_a_model_that_looks_ahead_shares_nothing(tiny_model, tmp_path):
-    assert Run(tiny_model("granite"), rows_for("granite", tmp_path), look_ahead).engine.sharing == "none"
+def test_a_model_that_looks_ahead_is_refused(tiny_model, tmp_path):
+    with pytest.raises(UserError, match="not causal"):
+        Run(tiny_model("granite"), rows_for("granite", tmp_path), look_ahead)
+    hf.LlamaConfig(is_causal=False).save_pretrained(tmp_path)  # which would be packed, and so never probed
+    with pytest.raises(UserError, match="not causal"):
+        load_family(str(tmp_path), 1280)
 
 
 @pytest.mark.parametrize(("family", "sharing"), [("paligemma", "pair"), ("gemma3", "all"), ("qwen3_moe", "all")])
