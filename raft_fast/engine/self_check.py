@@ -263,10 +263,10 @@ class Trial:
 
 
 @torch.no_grad()
-def warn_of_untrained_stop_token(engine: Engine, stop_token: int) -> None:
-    """A base model's unused tokens have one and the same row in the head, and LoRA cannot tell them apart."""
+def check_stop_token(engine: Engine, stop_token: int) -> None:
+    """Refuses a frozen head that cannot end a turn: a base model's unused tokens all have the same row in it."""
     head = engine.model.stock.get_output_embeddings()
-    if type(head) is not nn.Linear:
+    if type(head) is not nn.Linear or head.weight.requires_grad:
         return
     weight: Any = head.weight
     if engine.zero and engine.plan.is_sharded:
@@ -277,11 +277,11 @@ def warn_of_untrained_stop_token(engine: Engine, stop_token: int) -> None:
     cosines = products / (norms * norms[stop_token])
     has_twin = (cosines > _SAME_ROW).sum() > 1
     if has_twin or norms[stop_token] < 1e-3 * norms.median():
-        logger.warning(
-            "warning: this model was never trained on its end-of-turn token %r, and LoRA cannot teach it to stop. "
+        spelling = engine.model.family.tokenizer.decode(stop_token)
+        raise UserError(
+            f"this model was never trained on its end-of-turn token {spelling!r}, and LoRA cannot teach it to stop. "
             "Use its instruction-tuned version, a --chat-template that ends a turn with its end-of-text token, "
-            "or --full-fine-tuning",
-            engine.model.family.tokenizer.decode(stop_token),
+            "or --full-fine-tuning"
         )
 
 

@@ -18,7 +18,7 @@ from raft_fast.engine.probe import SharedRowsProbe
 from raft_fast.engine.ranks import Ranks
 from raft_fast.engine.resident import ResidentModel, Weights, changes_stock_weights
 from raft_fast.engine.selection import Candidates, checked_kernels, find_candidates, repays_compiling
-from raft_fast.engine.self_check import check_real_weights, warn_of_untrained_stop_token
+from raft_fast.engine.self_check import check_real_weights, check_stop_token
 from raft_fast.engine.zero import FlatAdapter, ZeroModel, sharded_loading
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, VisionFamily
@@ -30,6 +30,7 @@ from raft_fast.model.quantization import keep_4bit_trainable
 from raft_fast.model.scoring import ModelSpec, ScoringModel
 from raft_fast.model.shared_rows.model import SharedRowsModel
 from raft_fast.model.vision import ImageFeatures
+from raft_fast.objectives import OBJECTIVES
 
 logger = logging.getLogger(__name__)
 
@@ -104,9 +105,8 @@ def start(
         checked = workload, kernels, has_pairs, bool(config.adapter), head_class
         model.follow(checks.once(("spec", checked), partial(_check, engine, config, encoder, rows, candidates)))
         _refuse_missing_images(engine, rows)
-        if training and not training.full_fine_tuning:
-            warn = partial(warn_of_untrained_stop_token, engine, encoder.stop_token)
-            checks.once(("stop token", encoder.stop_token), warn)
+        if training and _must_learn_to_stop(training, rows):
+            checks.once(("stop token", encoder.stop_token), partial(check_stop_token, engine, encoder.stop_token))
     return engine
 
 
@@ -135,7 +135,16 @@ def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder,
             for module, mode in modes.items():
                 module.training = mode
     _refuse_missing_images(engine, rows)
+    if _must_learn_to_stop(config, rows):
+        check_stop_token(engine, encoder.stop_token)
     return engine
+
+
+def _must_learn_to_stop(config: TrainConfig, rows: Sequence[Example]) -> bool:
+    """Whether the trained model will write free replies. Classes and choices are ranked instead."""
+    if config.decode == "free" or OBJECTIVES[config.objective].imitates != "answer":
+        return True
+    return not all(row.choices or row.classes for row in rows)
 
 
 def _load(weights: Weights, family: Family, plan: MemoryPlan, execution: TrainingExecution, ranks: Ranks) -> Any:

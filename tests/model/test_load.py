@@ -176,17 +176,21 @@ def test_a_given_chat_template_is_trained_with_and_stays_with_the_adapter(
     assert metrics["sft_loss"] == pytest.approx(PlainRaft(model, run / "adapter", data).terms()[0].item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("is_trained", [False, True])
-def test_an_end_of_turn_token_that_was_never_trained_gets_a_warning(
-    tiny_model, tmp_path, train_here, caplog, is_trained
-):
+def test_a_frozen_head_that_cannot_learn_to_stop_trains_only_to_be_ranked(tiny_model, tmp_path, train_here):
     file = shutil.copytree(tiny_model("qwen2")[0], tmp_path / "model") / "model.safetensors"
     weights = load_file(file)
-    weights["lm_head.weight"][2] = weights["lm_head.weight"][-1] + (0.03 if is_trained else 0.001) * torch.randn(64)
+    weights["lm_head.weight"][2] = weights["lm_head.weight"][-1] + 0.001 * torch.randn(64)
     save_file(weights, file, {"format": "pt"})
-    data = tiny.write_rows(tmp_path, tiny.rows([[]]))
-    train_here(model=str(file.parent), data=data, output=tmp_path / "out", steps=1, batch_size=1, startup_check=False)
-    assert ("never trained on its end-of-turn token '<|im_end|>'" in caplog.text) != is_trained
+    free = tiny.write_rows(tmp_path, tiny.rows([[]]))
+    closed = tiny.write_rows(tmp_path, [tiny.rows([[]])[0] | {"choices": ["a food court", "red"]}], "closed.jsonl")
+    (template := tmp_path / "mine.jinja").write_text(tiny.CHATML.replace("<|im_end|>", "<|endoftext|>"))
+    settings = {"model": str(file.parent), "steps": 1, "batch_size": 1, "startup_check": False}
+    for refused in ({"data": free}, {"data": closed, "decode": "free"}):
+        with pytest.raises(UserError, match=r"never trained on its end-of-turn token '<\|im_end\|>'"):
+            train_here(**settings, **refused, output=tmp_path / "refused")
+    train_here(**settings, data=closed, output=tmp_path / "ranked")
+    train_here(**settings, data=free, output=tmp_path / "refused", chat_template=template)
+    train_here(**settings, data=free, output=tmp_path / "full", full_fine_tuning=True)
 
 
 @pytest.mark.parametrize(("family", "excludes"), [("llama", False), ("qwen2_5_vl", True)])
