@@ -50,6 +50,8 @@ class CheckConfig(DataConfig):
     """As in training."""
     trust_remote_code: bool = False
     """As in training."""
+    chat_template: Path | None = None
+    """As in training."""
     instruction: str = _RECIPE.instruction
     """As in training."""
     instruction_position: Literal["after", "before"] = _RECIPE.instruction_position

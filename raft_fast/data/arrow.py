@@ -14,10 +14,13 @@ _ROWS_AT_ONCE = 64  # they may hold images
 def _arrow_values(column: Any, feature: Any) -> list[Any]:
     import pyarrow as pa
 
-    if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-        classes = tuple(feature["names"])
-        labels = {number: Label(name, classes) for number, name in enumerate(classes)}
-        return [labels.get(number) for number in column.to_pylist()]  # -1 stands for none
+    item = feature.get("feature", feature) if isinstance(feature, dict) else None  # of a list, or else the value
+    if isinstance(item, dict) and item.get("_type") == "ClassLabel":
+        classes = tuple(item["names"])
+        labels = {number: Label(name, classes) for number, name in enumerate(classes)}  # -1 stands for none
+        if item is feature:
+            return [labels.get(number) for number in column.to_pylist()]
+        return [[labels.get(number) for number in numbers or ()] for numbers in column.to_pylist()]
     if pa.types.is_floating(column.type):  # Arrow writes a float32 0.1 as 0.1, and 3.0 as 3
         return [None if text in ("nan", None) else Number(text) for text in column.cast(pa.string()).to_pylist()]
     return column.to_pylist()

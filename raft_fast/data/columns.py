@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,10 @@ _CANONICAL = {*EXAMPLE_FIELDS, "verbatim", "task_classes"}
 # A column with a name like one of these is no misspelling.
 _SELDOM_TYPED = {"other_answers", "task_question", "task_classes", "verbatim"}
 CONVERSATIONS = "messages", "conversations", "conversation"
-_ANSWERING_LABELS = "label", "labels", "sentiment", "class"
+_LABELS = "label", "labels", "sentiment", "class"
 _TOPICS = "category", "intent", "topic"  # the label of a text or an image; beside a question they only describe it
-LABELS = *_ANSWERING_LABELS, *_TOPICS
+CHOSEN = "chosen", "preferred_output", "chosen_response", "chosen_messages"
+REJECTED_BESIDE_REPLY = "rejected_response", "rejected_messages"  # the row's own reply is the chosen one
 MARKS = "correctness_math_verify", "correctness_llama", "correctness", "is_correct", "correct"  # of generations
 UNSUPPORTED = "video", "videos", "audio", "audios", "tools"
 # Of a field's names, the first that a record has is read. Of the context's, all are.
@@ -46,22 +47,15 @@ _NAMES = {
     "images": ("images", "image", "image_path", "image_paths", "figure_path", "img_path", "image_url", "file_name"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
-    "positives": ("positives", "positive", "chosen", "preferred_output", "chosen_response", "chosen_messages"),
-    "negatives": (
-        "negatives",
-        "negative",
-        "rejected",
-        "rejected_response",
-        "rejected_messages",
-        "non_preferred_output",
-    ),
+    "positives": ("positives", "positive", *CHOSEN),
+    "negatives": ("negatives", "negative", "rejected", *REJECTED_BESIDE_REPLY, "non_preferred_output"),
     "filled_traces": ("filled_traces",),
     "other_answers": ("other_answers", "accepted_answers", "answer_aliases"),
     "task_question": ("task_question",),
     "verbatim": ("verbatim",),
 }
-_OF_THE_PROMPT = "id", "question", "input", "hint", "text", "choices", "images", "system", "history"
-_KNOWN = {*LABELS, *(name for names in _NAMES.values() for name in names)}
+_KNOWN = {*_LABELS, *_TOPICS, *(name for names in _NAMES.values() for name in names)}
+_POSITION = re.compile(r"[1-9]\d?")
 _OPTION = re.compile(r"(?:(?:choice|option)_?|(?:op|answer_?)(?=[a-e]$)|(?=[a-j]$))([a-z])")
 _NUMBERED_OPTION = re.compile(r"(?:choice|option|ending|sol)_?(\d)")
 _NUMBERED_IMAGE = re.compile(r"image_?(\d+)")
@@ -74,20 +68,12 @@ class ColumnRoles:
     contexts: tuple[str, ...]
     more_images: tuple[str, ...]
     mapped: frozenset[str]  # the fields whose columns the user named
+    has_label: bool  # whether the answer's column is one of labels
     problem: str
 
     @property
     def has_choices(self) -> bool:
         return bool(self.options) or "choices" in self.column_of
-
-    def is_read(self, column: str, needs_answers: bool) -> bool:
-        """Returns whether the column has a role. Without answers, only those of the prompt have."""
-        if column in (*self.options.values(), *self.contexts, *self.more_images, "split"):
-            return True
-        for field, name in self.column_of.items():
-            if column in roots([name]) and (needs_answers or field in _OF_THE_PROMPT):
-                return True
-        return needs_answers and column in MARKS
 
 
 def _is_embedded_image(value: Any) -> bool:
@@ -113,6 +99,12 @@ def roots(columns: Iterable[str]) -> set[str]:
     return {name for column in columns if column for name in (column, column.partition(".")[0])}
 
 
+def is_among(column: str, names: Collection[str]) -> bool:
+    """Returns whether a column, given by its name, a path or its position, is one of these."""
+    is_position = bool(_POSITION.fullmatch(column)) and int(column) <= len(names)
+    return is_position or not roots([column]).isdisjoint(names)
+
+
 def _option_columns(free: list[str]) -> dict[str, str]:
     for pattern, needed in ((_OPTION, {"a", "b"}), (_NUMBERED_OPTION, {"1", "2"}), (_NUMBERED_OPTION, {"0", "1"})):
         options = {match[1]: name for name in sorted(free) if (match := pattern.fullmatch(name))}
@@ -122,14 +114,12 @@ def _option_columns(free: list[str]) -> dict[str, str]:
 
 
 def _column_of(free: list[str], mapping: dict[str, str], classes: tuple[str, ...], has_options: bool) -> dict[str, str]:
-    # Beside replies, a label says something about them and is not the answer.
-    labels = (
-        ()
-        if {*CONVERSATIONS, "chosen", "preferred_output", "chosen_messages"} & set(free)
-        else (*_ANSWERING_LABELS, *(classes if len(classes) == 1 else ()))
-    )
+    labels = [name for name in (*_LABELS, *(classes if len(classes) == 1 else ())) if name in free]
     answers = [name for name in _NAMES["answer"] if has_options or name != "answer_label"]
-    usual = {**_NAMES, "answer": (*answers, *labels)}
+    may_have_reply = {*CONVERSATIONS, *CHOSEN} & set(free)
+    if not may_have_reply:  # beside a reply, a label says something about it and is not the answer
+        answers += labels
+    usual = {**_NAMES, "answer": answers}
     found = {field: next((name for name in names if name in free), "") for field, names in usual.items()} | mapping
     if "question" not in mapping:
         found["question"] = "" if mapping.get("text") else found["question"] or found["input"]
@@ -139,19 +129,24 @@ def _column_of(free: list[str], mapping: dict[str, str], classes: tuple[str, ...
         found["text"] = ""
     if "answer" in mapping and "reference" not in mapping:
         found["reference"] = ""
-    if "answer" not in mapping and not any(found[field] for field in ("question", "answer", "reference", "solution")):
-        found["answer"] = next((name for name in _TOPICS if name in free), "")
+    if "answer" not in mapping and not any(found[field] for field in ("answer", "reference", "solution")):
+        found["reference"] = labels[0] if labels else ""  # for a conversation that turns out to have no reply
+        if not found["question"]:
+            found["answer"] = next((name for name in _TOPICS if name in free), "")
     return {field: column for field, column in found.items() if column}
 
 
 class Columns:
     def __init__(self, pairs: Sequence[str]) -> None:
-        self.mapping: dict[str, str] = {}
+        self.given: dict[str, str] = {}  # as --columns has them
+        self.mapping: dict[str, str] = {}  # likewise, but a label is an answer
         for pair in pairs:
-            field, equals, column = map(field_name, pair.partition("="))
+            name, equals, column = map(field_name, pair.partition("="))
+            field = "answer" if name == "label" else name
             if not equals or field not in _NAMES or field in self.mapping:
-                raise UserError(f"--columns {pair}: expected FIELD=COLUMN, once for any of {', '.join(_NAMES)}")
-            self.mapping[field] = column
+                raise UserError(f"--columns {pair}: expected FIELD=COLUMN, once for any of label, {', '.join(_NAMES)}")
+            self.given[name] = self.mapping[field] = column
+        self.has_positions = any(map(_POSITION.fullmatch, self.mapping.values()))
         self._mapped = roots(self.mapping.values())
         self._roles = functools.lru_cache(maxsize=256)(self._make_roles)
 
@@ -172,6 +167,9 @@ class Columns:
             for field, column in self.mapping.items()
             if not (is_canonical and column) or roots([column]) & set(names)
         }
+        for field, column in mapping.items():
+            if column.isdecimal() and column not in names and is_among(column, names):
+                mapping[field] = names[int(column) - 1]
         free = [name for name in names if name not in mapping.values()]
         has_choices = "choices" in mapping or set(_NAMES["choices"]) & set(free)
         options = {} if has_choices else _option_columns(free)
@@ -190,13 +188,13 @@ class Columns:
             for name in sorted(unused)
             if (meant := closest(name, _CANONICAL - _SELDOM_TYPED - present, cutoff=0.8))
         )
-        return ColumnRoles(
-            column_of, options, tuple(filter(None, contexts)), more_images, frozenset(mapping), next(misspelt, "")
-        )
+        has_label = column_of.get("answer") in (*_LABELS, *_TOPICS) or ("label" in self.given and "answer" in mapping)
+        passages = tuple(filter(None, contexts))
+        return ColumnRoles(column_of, options, passages, more_images, frozenset(mapping), has_label, next(misspelt, ""))
 
     def check_mapping(self, source: object, seen: set[str]) -> None:
         """Refuses a mapping to a column that is not in `seen`, which is every column of the source."""
         for field, column in self.mapping.items():
-            if column and not roots([column]) & seen and seen - _CANONICAL:
+            if column and not is_among(column, seen) and seen - _CANONICAL:
                 known = ", ".join(sorted(seen)[:50])
                 raise UserError(f"--columns {field}={column}: {source} has no such column, only {known}")

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
 from raft_fast.data import records
-from raft_fast.data.records import JSON, TOO_DEEP, TOO_LARGE, Record
+from raft_fast.data.records import JSON, SPLIT_NAMES, TOO_DEEP, TOO_LARGE, Record, numbered
 from raft_fast.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ _UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open,
 @dataclass(frozen=True)
 class FileOptions:
     is_known: Callable[[str], bool]  # whether a column's name means something, by which a table's header is found
+    has_positions: bool  # whether --columns gives any, as for a table without a header
     encoding: str | None = None
 
 
@@ -101,6 +102,8 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 def _json_record(source: str, path: Path, value: Any) -> Record:
     if isinstance(value, dict):
         return Record(source, path.parent, value)
+    if isinstance(value, list) and len(value) > 1:
+        return Record(source, path.parent, numbered(value))
     return Record(source, path.parent, {}, "each row must be one JSON object")
 
 
@@ -150,10 +153,23 @@ def _outermost_pairs(text: str) -> list[tuple[str, Any]]:
     return last
 
 
+def _rows_of_splits(document: dict[str, list[Any]]) -> list[Any]:
+    """Returns the rows of all splits, each with its `split`. A pair is a text and its label."""
+    rows = []
+    for split, members in document.items():
+        for row in members:
+            if isinstance(row, list):
+                row = {"text": row[0], "label": row[1]} if len(row) == 2 else numbered(row)
+            rows.append(row | {"split": split} if isinstance(row, dict) else row)
+    return rows
+
+
 def _rows_within(document: dict[str, Any], text: str, is_known: Callable[[str], bool]) -> list[Any] | None:
     """Returns the rows that a file's outermost object holds, or None if that object is itself a row."""
+    if document.keys() & SPLIT_NAMES.keys() and all(isinstance(rows, list) for rows in document.values()):
+        return _rows_of_splits(document)
     lists = [document.get(name) for name in _WRAPPERS]
-    wrapped = [rows for rows in lists if isinstance(rows, list) and rows and isinstance(rows[0], dict)]
+    wrapped = [rows for rows in lists if isinstance(rows, list) and rows and isinstance(rows[0], dict | list)]
     if len(wrapped) == 1 and "answer" not in document:
         return wrapped[0]
     pairs = _outermost_pairs(text)
@@ -183,7 +199,8 @@ def json_records(path: Path, options: FileOptions) -> Iterator[Record]:
         first, second = [*islice(filter(None, map(str.strip, lines_of(file))), 2), "", ""][:2]
         file.seek(start)
         is_indented = first.endswith(("{", "[", ",")) and (second.startswith('"') or first.endswith("["))
-        if first.startswith("[") or is_indented or (not second and format_suffix(path) == ".json"):
+        is_array = first.startswith("[") and not (first.endswith("]") and second.startswith("["))
+        if is_array or is_indented or (not second and format_suffix(path) == ".json"):
             yield from _document_records(path, file.read(), options.is_known)
         else:
             lines = enumerate(lines_of(file), 1)

@@ -11,7 +11,16 @@ from typing import Any, NamedTuple
 
 from raft_fast.batch.example import Example
 from raft_fast.data.choices import Choices, choices_of
-from raft_fast.data.columns import CONVERSATIONS, LABELS, MARKS, UNSUPPORTED, ColumnRoles, roots, value_at
+from raft_fast.data.columns import (
+    CHOSEN,
+    CONVERSATIONS,
+    MARKS,
+    REJECTED_BESIDE_REPLY,
+    UNSUPPORTED,
+    ColumnRoles,
+    roots,
+    value_at,
+)
 from raft_fast.data.conversations import (
     Message,
     Reply,
@@ -21,13 +30,11 @@ from raft_fast.data.conversations import (
     turns_in,
     up_to_last_learned,
 )
-from raft_fast.data.records import Cell, Fields, Label, as_list, as_text, as_texts, is_blank, parse_cell
+from raft_fast.data.records import Cell, Fields, Label, as_list, as_text, as_texts, is_blank, parse_cell, usable
 from raft_fast.data.traces import Generation, Notes, stated_answer
 from raft_fast.errors import UserError
 
 _FORM_OF_COLUMN = {"answer_label": "letter", "answerkey": "letter", "answer_key": "letter", "gt_answer": "text"}
-_CHOSEN = "chosen", "preferred_output", "chosen_response", "chosen_messages"
-_REJECTED_BESIDE_REPLY = "rejected_response", "rejected_messages"  # the row's own reply is the chosen one
 _PASSAGE_KEYS = "text", "contexts", "sentences"
 _NOT_YET_ASKED = "?"
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -118,7 +125,7 @@ class _Row:
     def _value(self, column: str | None) -> Any:
         if column:
             self._used.update(roots([column]))
-        return value_at(self._fields, column)
+        return usable(repr(column), value_at(self._fields, column))
 
     def __getitem__(self, field: str) -> tuple[str, Any]:
         """The field's name for messages, and its value."""
@@ -146,7 +153,7 @@ class _Row:
         """Puts passages before the question and a hint after it, unless it quotes them already."""
         passages = []
         for column in self._roles.contexts:
-            value = value_at(self._fields, column)
+            value = usable(repr(column), value_at(self._fields, column))
             if _passages(value) or is_blank(value):  # any other shape is left to be named as unused
                 passages += _passages(self._value(column))
         before = [text for text in passages if text not in question]
@@ -185,7 +192,7 @@ class _Row:
         a reference answer; a solution.
         """
         is_pair = positives and (
-            self.column("positives") in _CHOSEN or self.column("negatives") in _REJECTED_BESIDE_REPLY
+            self.column("positives") in CHOSEN or self.column("negatives") in REJECTED_BESIDE_REPLY
         )
         if self.column("answer") and not (is_pair and self.direct_answer().whole == positives[0]):
             return self.direct_answer(), "answer"
@@ -259,11 +266,13 @@ class _Row:
         """For a row with no column of questions: returns it as an image or a text to classify, if it is one."""
         text = self.text()
         label = self.peek("answer")
+        if isinstance(label, list) and label:
+            label = label[0]
         if not (text or self.images()):
             return None
         if isinstance(label, Label):
             return Unasked(text, label.classes)
-        if has_question or (needs_answer and self.column("answer") in LABELS):
+        if has_question or (needs_answer and self._roles.has_label):
             return Unasked(text, ())
         return None
 
@@ -310,7 +319,7 @@ def draft_of(
     row.check_supported(has_reply=bool(reply))
     chosen_prompt, positives = _replies(*row["positives"])
     rejected_prompt, negatives = _replies(*row["negatives"])
-    if row.column("negatives") in _REJECTED_BESIDE_REPLY and negatives and not positives:
+    if row.column("negatives") in REJECTED_BESIDE_REPLY and negatives and not positives:
         chosen_prompt = messages
         positives = ((reply or row.direct_answer()).whole,)
     if chosen_prompt and rejected_prompt and chosen_prompt != rejected_prompt:

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from raft_fast.data.formats import FileOptions, read_text
 from raft_fast.data.labels import SENTIMENTS
-from raft_fast.data.records import Label, Record
+from raft_fast.data.records import SPLIT_NAMES, Label, Record
 from raft_fast.data.sources import (
     IMAGE_SETS,
-    SPLIT_NAMES,
     file_records,
     find,
     image_splits,

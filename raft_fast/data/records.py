@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,13 @@ MAX_ROW_CHARACTERS = 32_000_000  # room for a photo in base64
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_NESTING = 32
 
-Fields = dict[str, Any]
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "val", "valid", "eval", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
-GIVEN_TWICE = object()  # stands for the value of such a field, which matters only if the field is used
+Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,6 @@ class Record:
     folder: Path  # where its image paths start
     fields: Fields
     problem: str = ""  # why it has no fields
-    faults: dict[str, str] = field(default_factory=dict)  # what a workbook has in these columns in place of a value
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Label:
 
 class Cell(str):
     """A table's text, which may spell a list."""
+
+
+class Fault(Cell):
+    """Stands for a value that can't be used, and says why. It matters only if its field is read."""
 
 
 class Number(str):
@@ -57,8 +64,13 @@ def fields_of(pairs: Iterable[tuple[str, Any]]) -> Fields:
     fields: Fields = {}
     for key, value in pairs:
         name = field_name(key)
-        fields[name] = GIVEN_TWICE if name in fields else value
+        fields[name] = Fault("is given twice") if name in fields else value
     return fields
+
+
+def numbered(values: Iterable[Any]) -> Fields:
+    """Returns the fields of a row whose columns have no names, by their positions from 1."""
+    return {str(position): value for position, value in enumerate(values, 1)}
 
 
 def json_decoder(make_object: Callable[[list[tuple[str, Any]]], Fields]) -> json.JSONDecoder:
@@ -89,11 +101,16 @@ def is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
+def usable(name: str, value: Any) -> Any:
+    """Returns the value, or raises a UserError for a `Fault`."""
+    if isinstance(value, Fault):
+        raise UserError(f"{name} {value}")
+    return value
+
+
 def as_text(name: str, value: Any) -> str:
     """Returns the value as stripped NFC text; several lines keep their indentation. `name` is for messages."""
-    if value is GIVEN_TWICE:
-        raise UserError(f"{name} is given twice")
-    if is_blank(value):
+    if is_blank(usable(name, value)):
         raise UserError(f"{name} is missing or empty")
     if isinstance(value, list | dict | bytes):
         kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "bytes"
@@ -145,9 +162,7 @@ def parse_cell(name: str, value: Any) -> Any:
 
 def as_list(name: str, value: Any) -> list[Any]:
     """Returns the value as a list: a single value is a list of one, and a blank one is empty."""
-    if value is GIVEN_TWICE:
-        raise UserError(f"{name} is given twice")
-    value = parse_cell(name, value)
+    value = parse_cell(name, usable(name, value))
     return value if isinstance(value, list) else [] if is_blank(value) else [value]
 
 

@@ -11,9 +11,10 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.task import Task
 from raft_fast.config import DataConfig
+from raft_fast.data.advice import recognised
 from raft_fast.data.choices import unprefixed
 from raft_fast.data.classes import as_class, read_classes
-from raft_fast.data.columns import LABELS, Columns
+from raft_fast.data.columns import Columns
 from raft_fast.data.conventions import add_answers, answer_formats
 from raft_fast.data.formats import FileOptions
 from raft_fast.data.images import ImageFinder
@@ -47,7 +48,8 @@ class BadRow(NamedTuple):
 
 
 def file_options(config: DataConfig) -> FileOptions:
-    return FileOptions(Columns(config.columns).is_known, config.encoding)
+    columns = Columns(config.columns)
+    return FileOptions(columns.is_known, columns.has_positions, config.encoding)
 
 
 class DataFile:
@@ -98,7 +100,8 @@ class DataFile:
     def draft(self, task: Task) -> None:
         """The first pass: parses each record by itself."""
         question = self._flag or task.question or self._usual_question
-        for number, record in enumerate(reshaped(self._records), 1):
+        records = recognised(self.name, reshaped(self._records), self._columns, self._needs_answers)
+        for number, record in enumerate(records, 1):
             try:
                 self.rows.append(self._draft(record, f"{self._id_prefix}-{number}", question))
             except CannotGoOn:
@@ -158,15 +161,12 @@ class DataFile:
         check_size(record.fields)
         self._seen_columns.update(record.fields)
         roles = self._columns.roles(record.fields)
-        for column, fault in record.faults.items():
-            if roles.is_read(column, self._needs_answers):
-                raise UserError(f"{column!r} holds {fault}")
         used = {"split", "task_classes"}
         draft = draft_of(
             record.fields, roles, default_id, record.source, question, used, self._notes, self._needs_answers
         )
         self._unused_columns |= record.fields.keys() - used
-        self.has_label_column |= roles.column_of.get("answer") in LABELS
+        self.has_label_column |= roles.has_label
         classes = as_texts("'task_classes'", record.fields.get("task_classes"))
         if classes:
             self._stored_classes[draft.example.task_question] = classes

@@ -15,18 +15,13 @@ from raft_fast.batch.images import image_suffixes
 from raft_fast.data.arrow import hub_splits, is_saved_dataset, parquet_records, saved_splits
 from raft_fast.data.formats import FileOptions, format_suffix, json_records, open_unpacked, read_text
 from raft_fast.data.in_memory import rows_folder
-from raft_fast.data.records import Label, Record
+from raft_fast.data.records import SPLIT_NAMES, Fault, Label, Record
 from raft_fast.data.tables import sheet_records, table_records
 from raft_fast.errors import UserError
 from raft_fast.store.files import is_hub_name
 
 logger = logging.getLogger(__name__)
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "val", "valid", "eval", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _UNREADABLE = ".svg", ".dcm"  # images all the same, which must not go missing in silence
 _TABLE_SUFFIXES = ".csv", ".tsv", ".tab"
 _JSON_SUFFIXES = ".jsonl", ".json", ".ndjson"
@@ -269,7 +264,7 @@ def open_source(path: Path, options: FileOptions) -> Source:
 def split_of(fields: Mapping[str, Any]) -> str:
     """Returns the split that a row's own `split` column names, or "" if it names none."""
     name = fields.get("split")
-    name = name.strip() if isinstance(name, str) else ""
+    name = name.strip() if isinstance(name, str) and not isinstance(name, Fault) else ""
     return SPLIT_NAMES.get(unicodedata.normalize("NFKC", name).lower().rstrip("."), name)
 
 
@@ -292,9 +287,9 @@ def _splits_by_column(records: Iterator[Record], asked: str) -> dict[str, Iterat
     strays = []
     for row in rows:
         name = split_of(row.fields)
-        if row.problem or "split" in row.faults:  # it may belong to any split, so each reports it
+        if row.problem or isinstance(row.fields.get("split"), Fault):  # it may belong to any split, so each reports it
             for members in splits.values():
-                members.append(row)
+                members.append(replace(row, problem=row.problem or f"'split' {row.fields['split']}"))
             continue
         if name:
             splits[name].append(row)

@@ -2,17 +2,18 @@
 
 import csv
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from string import ascii_uppercase
 from typing import NamedTuple
 
 from raft_fast.data import records
 from raft_fast.data.formats import FileOptions, lines_of, open_text
-from raft_fast.data.records import Cell, Record, field_name, fields_of
-from raft_fast.data.workbooks import Sheet, read_sheets
+from raft_fast.data.records import Cell, Fault, Record, field_name, fields_of, numbered
+from raft_fast.data.workbooks import Sheet, error_cell, read_sheets
 from raft_fast.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -20,91 +21,123 @@ logger = logging.getLogger(__name__)
 _HEADER_WITHIN = 30  # lines
 _TOP_LINES = 200  # room for a few rows of many lines each
 _WIDEST_HEADER = 100_000  # characters
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;|,"  # those that are rare in text first
+_NO_DELIMITER = "\x1f"  # for one column, whose commas are text
+_FEWEST_ALIKE = 0.75  # of the rows of a table without a header, which a delimiter must give one width
+_COLUMN_NAME = re.compile(r"[^\W\d].{0,40}")
+_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
+
+Rows = Sequence[list[str]]
 
 
 class Header(NamedTuple):
     line: int  # the last one above the rows
     names: list[str]
-    is_implied: bool = False
+    remark: str = ""  # on how the table is read, unless that is plain
 
 
-def _trimmed(cells: Sequence[str]) -> list[str]:
-    names = [cell.strip() for cell in cells]
-    while names and not names[-1]:
-        names.pop()
-    return names
+def _cell(text: str) -> Cell:
+    return text if isinstance(text, Fault) else Cell(text.strip())
 
 
-def _named_header(rows: Sequence[list[str]], is_known: Callable[[str], bool]) -> Header | None:
-    """The first row that has two known columns, or else the first line if it is one known name."""
-    for number, names in enumerate(rows[:_HEADER_WITHIN], 1):
-        if len(set(filter(is_known, map(field_name, names)))) >= 2:
-            return Header(number, [name or f"column {index}" for index, name in enumerate(names, 1)])
-    if rows and len(rows[0]) == 1 and is_known(field_name(rows[0][0])):
-        return Header(1, rows[0])
+def _trimmed(texts: Sequence[str]) -> list[str]:
+    cells: list[str] = [_cell(text) for text in texts]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def could_be_header(rows: Rows) -> bool:
+    """Returns whether the first row looks like names that no other row repeats, or like pandas' 0, 1, 2."""
+    names = list(filter(None, rows[0]))
+    if names == [str(number) for number in range(len(names))]:
+        return True
+    below = {place for row in rows if row != rows[0] for place in enumerate(row) if place[1]}
+    return all(map(_COLUMN_NAME.fullmatch, names)) and below.isdisjoint(enumerate(rows[0]))
+
+
+def _n_known(row: list[str], options: FileOptions) -> int:
+    return len(set(filter(options.is_known, map(field_name, row))))
+
+
+def _header_at(line: int, row: list[str]) -> Header:
+    names = [name or f"column {position}" for position, name in enumerate(row, 1)]
+    return Header(line, names, f"the header is on line {line}, and what is above it is not read" if line > 1 else "")
+
+
+def _named_header(rows: Rows, options: FileOptions) -> Header | None:
+    """The first row that has two known columns."""
+    for line, row in enumerate(rows[:_HEADER_WITHIN], 1):
+        if _n_known(row, options) >= 2:
+            return _header_at(line, row)
     return None
 
 
-def _implied_header(rows: Sequence[list[str]], is_known: Callable[[str], bool]) -> Header | None:
+def _implied_header(rows: Rows, options: FileOptions) -> Header | None:
     """MMLU has no header: each row is a question, its choices and the right one's letter."""
     n_titles = next((index for index, row in enumerate(rows[:_HEADER_WITHIN]) if len(row) >= 4), None)
-    if n_titles is None or _named_header(rows[:n_titles], is_known) or is_known(field_name(rows[n_titles][0])):
+    if n_titles is None or _named_header(rows[:n_titles], options) or _n_known(rows[n_titles][:1], options):
         return None
     rows = [row for row in rows[n_titles:] if row]
     letters = list(ascii_uppercase[: len(rows[0]) - 2])
     fits = [len(row) == len(letters) + 2 and row[-1] in letters for row in rows]
-    if fits[0] and sum(fits) >= len(fits) / 2:
-        return Header(n_titles, ["question", *(f"choice {letter}" for letter in letters), "answer_key"], True)
-    return None
+    if not fits[0] or sum(fits) < len(fits) / 2:
+        return None
+    names = ["question", *(f"choice {letter}" for letter in letters), "answer_key"]
+    remark = f"there is no header; from line {n_titles + 1}, a row is a question, its choices and a letter"
+    return Header(n_titles, names, remark)
 
 
-def _no_header(name: object, first_rows: Sequence[list[str]]) -> UserError:
-    if not (widest := max(first_rows, key=len, default=[])):
-        return UserError(f"{name}: there are no rows")
-    return UserError(
-        f"{name}: found no header that names a question and an answer, only {str(widest)[:300]}; "
-        "say which is which with --columns question=COLUMN answer=COLUMN"
-    )
-
-
-def _announce(name: object, header: Header) -> None:
-    if header.is_implied:
-        layout = "a question, its choices and the right one's letter"
-        logger.info("%s has no header, and is read from line %d as %s", name, header.line + 1, layout)
-    elif header.line > 1:
-        logger.info("%s: the header is on line %d, and what is above it is not read", name, header.line)
+def _other_header(rows: Rows, width: int, options: FileOptions) -> Header:
+    """The first row below any title, if it has one known column. Otherwise the columns are numbered from 1."""
+    start = next((index for index, row in enumerate(rows) if len(row) >= min(width, 2)), None)
+    if start is not None and _n_known(rows[start], options) and could_be_header(rows[start:]):
+        return _header_at(start + 1, rows[start])
+    return Header(0, list(numbered(range(width))))
 
 
 def _record(source: str, path: Path, names: list[str], row: Sequence[str], advice: str) -> Iterator[Record]:
     """Yields the row's record, unless the row is empty. `advice` is for a row with too many cells."""
-    cells = [Cell(cell.strip()) for cell in row]
-    if any(cells[len(names) :]):
+    cells = _trimmed(row)
+    if len(cells) > len(names):
         yield Record(source, path.parent, {}, f"{len(cells)} cells under {len(names)} columns; {advice}")
-    elif cells[: len(names)] == names:
+    elif cells == names:
         yield Record(source, path.parent, {}, "the header stands here again")
-    elif any(cells):
-        yield Record(source, path.parent, fields_of(zip(names, chain(cells, [""] * len(names)), strict=False)))
+    elif cells:
+        yield Record(source, path.parent, fields_of(zip_longest(names, cells, fillvalue=Cell())))
 
 
-def _csv_header(path: Path, top: list[str], is_known: Callable[[str], bool]) -> tuple[Header, str]:
+def _split(lines: list[str], delimiter: str) -> list[list[str]]:
+    return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+
+
+def _delimiter_and_width(lines: list[str]) -> tuple[str, int]:
+    """Returns the first delimiter that gives most rows one number of columns, and that number."""
+    for delimiter in _DELIMITERS:
+        widths = Counter(len(row) for row in _split(lines, delimiter) if _trimmed(row))
+        width = max(widths, key=widths.__getitem__, default=1)
+        if width > 1 and widths[width] >= _FEWEST_ALIKE * widths.total():
+            return delimiter, width
+    return _NO_DELIMITER, 1
+
+
+def _csv_header(top: list[str], options: FileOptions) -> tuple[Header, str]:
     """Returns the header and the delimiter."""
     lines = [line[:_WIDEST_HEADER] for line in top]
-    named, first_rows = [], []
-    for delimiter in _DELIMITERS:
-
-        def rows_of(lines: list[str], delimiter: str = delimiter) -> list[list[str]]:
-            return [_trimmed(row) for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
-
-        rows = [rows_of([line])[0] for line in lines[:_HEADER_WITHIN]]  # one by one, since a title may hold a quote
-        first_rows += [row for row in rows if len(row) > 1][:1] or [row for row in rows if row][:1]
-        if header := _named_header(rows, is_known):
-            named.append((header, delimiter))
-        if header := _implied_header(rows_of(lines), is_known):
+    named = []
+    for delimiter in () if options.has_positions else _DELIMITERS:
+        if header := _implied_header([_trimmed(row) for row in _split(lines, delimiter)], options):
             return header, delimiter
-    if not named:
-        raise _no_header(path, first_rows)
-    return min(named, key=lambda found: (len(found[0].names) == 1, found[0].line))
+        # Line by line, since a title may hold a quote.
+        rows = [_trimmed(_split([line], delimiter)[0]) for line in lines[:_HEADER_WITHIN]]
+        if header := _named_header(rows, options):
+            named.append((header, delimiter))
+    if named:
+        return min(named, key=lambda found: found[0].line)
+    delimiter, width = _delimiter_and_width(lines)
+    if lines and options.is_known(field_name(lines[0].strip('"\n'))):
+        delimiter, width = _NO_DELIMITER, 1
+    return _other_header([_trimmed(row) for row in _split(lines, delimiter)], width, options), delimiter
 
 
 def table_records(path: Path, options: FileOptions) -> Iterator[Record]:
@@ -113,8 +146,9 @@ def table_records(path: Path, options: FileOptions) -> Iterator[Record]:
     with open_text(path, options.encoding) as file:
         lines = lines_of(file)
         top = list(islice(lines, _TOP_LINES))
-        header, delimiter = _csv_header(path, top, options.is_known)
-        _announce(path, header)
+        header, delimiter = _csv_header(top, options)
+        if header.remark:
+            logger.info("%s: %s", path, header.remark)
         rows = csv.reader(chain(top[header.line :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
         while True:
             start = header.line + rows.line_num + 1
@@ -128,65 +162,38 @@ def table_records(path: Path, options: FileOptions) -> Iterator[Record]:
                     raise UserError(f"{path}:{start}: up to line {end}, {problem}") from None
                 yield Record(f"{path}:{start}", path.parent, {}, problem)
             else:
+                row = [error_cell(text) if text.strip() in _ERRORS else text for text in row]
                 yield from _record(f"{path}:{start}", path, header.names, row, f"quote a cell that holds {delimiter!r}")
 
 
-@dataclass
-class _SheetRow:
-    cells: dict[int, str]  # by column
-    faults: dict[int, str]  # what a cell holds in place of a value
-
-
-def _rows_below(sheet: Sheet, header: Header) -> dict[int, _SheetRow]:
-    """Returns {index: row} of the rows below the header that hold anything. A merged cell fills each of its rows."""
-    rows: dict[int, _SheetRow] = {}
-    for index, texts in enumerate(sheet.rows[header.line :], header.line):
-        if any(texts):
-            rows[index] = _SheetRow(dict(enumerate(texts)), {})
-    for (index, column), fault in sheet.faults.items():
-        if index >= header.line:
-            rows.setdefault(index, _SheetRow({}, {})).faults[column] = fault
-    last_row = max(rows, default=0)
-    for (first, column), (last, _) in sheet.merged:
-        if first not in rows:
-            continue
-        top = rows[first]
-        for index in range(first + 1, min(last, last_row) + 1):
-            if index in rows:  # an empty row only makes the cell taller
-                rows[index].cells[column] = top.cells.get(column, "")
-                if column in top.faults:
-                    rows[index].faults[column] = top.faults[column]
-    return rows
-
-
 def _sheet_records(name: str, path: Path, sheet: Sheet, header: Header) -> Iterator[Record]:
-    _announce(name, header)
-    for index, row in sorted(_rows_below(sheet, header).items()):
-        source = f"{name}, row {index + 1}"
-        texts = [row.cells.get(column, "") for column in range(max(row.cells, default=0) + 1)]
-        faults = {}
-        for column, fault in row.faults.items():
-            if column < len(header.names):
-                faults[field_name(header.names[column])] = fault
-        found = list(_record(source, path, header.names, texts, "give every column a name"))
-        if faults and not found:
-            found = [Record(source, path.parent, fields_of((name, Cell()) for name in header.names))]
-        for record in found:
-            yield replace(record, faults=faults)
+    """Yields the rows below the header. A merged cell fills each of its rows."""
+    if header.remark:
+        logger.info("%s: %s", name, header.remark)
+    for (first, column), (last, _) in sheet.merged:
+        if header.line <= first < len(sheet.rows) and column < len(sheet.rows[first]):
+            for index in range(first + 1, min(last + 1, len(sheet.rows))):
+                if sheet.rows[index]:  # an empty row only makes the cell taller
+                    sheet.put(index, column, sheet.rows[first][column])
+    for number, row in enumerate(sheet.rows[header.line :], header.line + 1):
+        yield from _record(f"{name}, row {number}", path, header.names, row, "give every column a name")
 
 
 def sheet_records(path: Path, options: FileOptions) -> dict[str, Iterator[Record]]:
-    """Returns {sheet: records} of the workbook's sheets that hold rows."""
-    sheets, unread = {}, {}
+    """Returns {sheet: records} of the sheets with a known header, or else of all that hold anything."""
+    sheets = {}
+    headers = {}
     for name, sheet in read_sheets(path).items():
         sheet.rows = [_trimmed(row) for row in sheet.rows]
-        header = _implied_header(sheet.rows, options.is_known) or _named_header(sheet.rows, options.is_known)
-        if header:
-            sheets[name] = _sheet_records(f"{path}:{name}", path, sheet, header)
-        elif any(sheet.rows):
-            unread[name] = max(sheet.rows[:_HEADER_WITHIN], key=len)
+        if any(sheet.rows):
+            sheets[name] = sheet
+        if header := _implied_header(sheet.rows, options) or _named_header(sheet.rows, options):
+            headers[name] = header
     if not sheets:
-        raise _no_header(path, list(unread.values()))
-    if unread:
-        logger.warning("warning: %s: these sheets have no known header, and are not read: %s", path, ", ".join(unread))
-    return sheets
+        raise UserError(f"{path}: there are no rows")
+    if options.has_positions or not headers:
+        for name, sheet in sheets.items():
+            headers[name] = _other_header(sheet.rows, max(map(len, sheet.rows)), options)
+    if unread := ", ".join(name for name in sheets if name not in headers):
+        logger.warning("warning: %s: these sheets have no known header, and are not read: %s", path, unread)
+    return {name: _sheet_records(f"{path}:{name}", path, sheets[name], header) for name, header in headers.items()}

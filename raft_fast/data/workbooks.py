@@ -1,24 +1,26 @@
 """Reads a workbook's sheets with calamine, and finds the cells that hold an error or a formula without a value.
 
-calamine reads such cells as empty, so they are looked up in the XML. openpyxl reports them, but reads neither
-OpenDocument nor Strict Open XML, and refuses some valid workbooks for their styles.
+calamine reads such cells as empty, so they are looked up in the XML, or for `.xls` with xlrd. openpyxl reports them,
+but reads neither OpenDocument nor Strict Open XML, and refuses some valid workbooks for their styles.
 """
 
+import io
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 from zipfile import BadZipFile, ZipFile, is_zipfile
 
+from raft_fast.data.records import Cell, Fault
 from raft_fast.errors import UserError
 
 Place = tuple[int, int]  # a row and a column, from 0
 
-_NO_VALUE = "a formula with no saved value; open the workbook in a spreadsheet program, and save it"
+_NO_VALUE = Fault("holds a formula with no saved value; open the workbook in a spreadsheet program, and save it")
 _MOST_REPEATS = 10_000  # of an OpenDocument row or cell that are looked at
 
 
@@ -26,7 +28,16 @@ _MOST_REPEATS = 10_000  # of an OpenDocument row or cell that are looked at
 class Sheet:
     rows: list[list[str]]
     merged: list[tuple[Place, Place]]  # the first and the last cell of each range
-    faults: dict[Place, str] = field(default_factory=dict)  # what these cells, which read as empty, hold
+
+    def put(self, row: int, column: int, value: str) -> None:
+        """Sets a cell, which may lie beyond the last row or column."""
+        self.rows += [[] for _ in range(len(self.rows), row + 1)]
+        self.rows[row] += [Cell()] * (column + 1 - len(self.rows[row]))
+        self.rows[row][column] = value
+
+
+def error_cell(text: str) -> Fault:
+    return Fault(f"holds the error {text}".strip())
 
 
 def _cell_text(value: Any) -> str:
@@ -57,11 +68,11 @@ def _column_number(reference: str) -> int:
     return number - 1
 
 
-def _excel_fault(cell: Element, zero_is_no_value: bool) -> str | None:
+def _excel_fault(cell: Element, zero_is_no_value: bool) -> Fault | None:
     value = cell.findtext("{*}v")
     kind = cell.get("t", "n")
     if kind == "e":
-        return f"the error {value or ''}".strip()
+        return error_cell(value or "")
     if cell.find("{*}f") is None or kind == "inlineStr":
         return None
     is_missing = value is None or (value == "" and kind != "str")
@@ -88,12 +99,12 @@ def _add_excel_faults(archive: ZipFile, sheets: dict[str, Sheet]) -> None:
                     column = _column_number(cell.attrib["r"]) if "r" in cell.attrib else column + 1
                     fault = _excel_fault(cell, zero_is_no_value)
                     if fault:
-                        sheets[about["name"]].faults[number - 1, column] = fault
+                        sheets[about["name"]].put(number - 1, column, fault)
 
 
-def _open_document_fault(cell: Element, about: dict[str, str]) -> str | None:
+def _open_document_fault(cell: Element, about: dict[str, str]) -> Fault | None:
     if about.get("value-type") == "error":
-        return f"the error {''.join(cell.itertext())}".strip()
+        return error_cell("".join(cell.itertext()))
     is_missing = "formula" in about and "value-type" not in about and len(cell) == 0
     return _NO_VALUE if is_missing else None
 
@@ -110,7 +121,7 @@ def _add_open_document_row(sheet: Sheet, row: Element, numbers: range) -> None:
         if fault:
             for number in numbers[:_MOST_REPEATS]:
                 for index in range(column, column + min(n_columns, _MOST_REPEATS // len(numbers) + 1)):
-                    sheet.faults[number, index] = fault
+                    sheet.put(number, index, fault)
         column += n_columns
 
 
@@ -126,6 +137,20 @@ def _add_open_document_details(archive: ZipFile, sheets: dict[str, Sheet]) -> No
                 n_rows = max(1, int(_attributes(row).get("number-rows-repeated", 1)))
                 _add_open_document_row(sheet, row, range(number, number + n_rows))
                 number += n_rows
+
+
+def _add_old_excel_faults(path: Path, sheets: dict[str, Sheet]) -> None:
+    import xlrd
+
+    try:
+        book = xlrd.open_workbook(path, logfile=io.StringIO(), ignore_workbook_corruption=True)
+    except (xlrd.XLRDError, xlrd.compdoc.CompDocError) as error:
+        raise ValueError(error) from None
+    for stored in book.sheets():
+        for number, row in enumerate(stored.get_rows()):
+            for column, cell in enumerate(row):
+                if cell.ctype == xlrd.XL_CELL_ERROR:
+                    sheets[stored.name].put(number, column, error_cell(xlrd.error_text_from_code[cell.value]))
 
 
 def read_sheets(path: Path) -> dict[str, Sheet]:
@@ -145,6 +170,8 @@ def read_sheets(path: Path) -> dict[str, Sheet]:
                     _add_excel_faults(archive, sheets)
                 elif "content.xml" in archive.namelist():
                     _add_open_document_details(archive, sheets)
+        else:
+            _add_old_excel_faults(path, sheets)
     except (OSError, CalamineError, BadZipFile, ElementTree.ParseError, KeyError, ValueError) as error:
         raise UserError(f"{path}: cannot be read as a workbook: {error}") from None
     return sheets

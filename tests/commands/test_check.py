@@ -100,3 +100,11 @@ def test_data_paths_are_stored_as_they_are_written():
     for written in ("a.csv", ["a.csv", "b.csv"]):
         assert paths.dump_python(paths.validate_python(written), mode="json") == written
     assert paths.validate_python(Path("a.csv")) == (Path("a.csv"),)
+
+
+def test_the_chat_template_of_training_is_taken(tiny_model, tmp_path, capsys):
+    template = tmp_path / "mine.jinja"
+    template.write_text("Mine: " + tiny.CHATML)
+    settings = {"data": tiny.write_rows(tmp_path, [ROW]), "model": tiny_model("qwen2")[0], "chat_template": template}
+    assert run_command("check", flags(settings)) == 0
+    assert "Mine: <|im_start|>user" in capsys.readouterr().out

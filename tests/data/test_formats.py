@@ -389,6 +389,49 @@ def test_a_category_is_the_label_of_a_text_but_not_the_answer_to_a_question(read
 
 
 def test_a_table_of_one_column_is_read_without_answers(tmp_path):
-    (tmp_path / "a.csv").write_text('text\nMy parcel is late\n"Twice, I was charged"\n')
+    (tmp_path / "a.csv").write_text('text\n"Late, my parcel"\nTwice, I was charged\n')
     rows = read_without_answers(tmp_path / "a.csv", DataConfig(question="Which?"))
-    assert [row.question for row in rows] == ["My parcel is late\n\nWhich?", "Twice, I was charged\n\nWhich?"]
+    assert [row.question for row in rows] == ["Late, my parcel\n\nWhich?", "Twice, I was charged\n\nWhich?"]
+
+
+def test_an_error_that_a_spreadsheet_saved_as_text_makes_a_bad_row_where_it_would_be_read(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label,split,note\nA,x,train,#REF!\nB,#N/A,train,\nC,y,#N/A,\nD,y,test,\n")
+    reading = read_rows(tmp_path / "a.csv")
+    assert [row.answer for row in reading.good] == ["x"]
+    assert [row.cause for row in reading.bad] == ["'label' holds the error #N/A", "'split' holds the error #N/A"]
+    assert len(read_without_answers(tmp_path / "a.csv:train", DataConfig(skip_bad_rows=True))) == 2
+
+
+def test_an_error_in_an_old_workbook_makes_a_bad_row(tmp_path):
+    book = pytest.importorskip("xlwt").Workbook()
+    sheet = book.add_sheet("Quiz")
+    for number, row in enumerate([["question", "answer", "context"], ["Why?", "So."], ["How?", "Thus."]]):
+        for column, text in enumerate(row):
+            sheet.write(number, column, text)
+    sheet.row(1).set_cell_error(2, "#REF!")
+    book.save(tmp_path / "a.xls")
+    reading = read_rows(tmp_path / "a.xls")
+    assert [row.question for row in reading.good] == ["How?"]
+    assert [row.cause for row in reading.bad] == ["'context' holds the error #REF!"]
+
+
+def test_a_json_object_of_splits_holds_rows_or_pairs(read, tmp_path):
+    splits = {"train": [["Late.", "delivery"]], "val": [{"text": "Dear.", "label": "price"}], "test": []}
+    [row] = read(json.dumps(splits), "a.json", question="Which?")
+    assert (row.question, row.answer) == ("Late.\n\nWhich?", "delivery")
+    assert [row.answer for row in read_examples(tmp_path / "a.json", splits=VALIDATION)] == ["price"]
+
+
+def test_a_list_of_class_labels_keeps_their_names(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    labels = datasets.List(datasets.ClassLabel(names=["joy", "fear", "awe"]))
+    features = datasets.Features(text=datasets.Value("string"), labels=labels)
+    rows = datasets.Dataset.from_dict({"text": ["Boo.", "Oh."], "labels": [[1], [2, 0]]}, features)
+    rows.to_parquet(tmp_path / "a.parquet")
+    reading = read_rows(tmp_path / "a.parquet")
+    assert [(row.answer, row.choices) for row in reading.good] == [("fear", ("awe", "fear", "joy"))]
+    advice = reading.bad[0].cause.partition("--columns ")[2]
+    assert [row.answer for row in read_examples(tmp_path / "a.parquet", DataConfig(columns=[advice]))] == [
+        "fear",
+        "awe",
+    ]

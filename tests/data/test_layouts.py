@@ -115,10 +115,7 @@ LAYOUTS = {
         {"paragraphs": [{"context": "Rain.", "qas": [{"id": "q", "question": "Why?", "answers": [{"text": "So."}]}]}]},
         {"id": "q", "question": "Rain.\n\nWhy?"},
     ),
-    "AGIEval": (
-        {"passage": None, "question": "Why?", "options": ["(A)No.", "(B)So."], "label": "B", "answer": None},
-        CHOICES,
-    ),
+    "a user's turn with a label": ({"messages": [ASKS], "label": "So."}, {}),
     "lettered answers": ({"question": "Why?", "answer_a": "No.", "answer_b": "So.", "correct_answer": "B"}, CHOICES),
     "numbered options": ({"sentence": "Why?", "option1": "No.", "option2": "So.", "answer": "2"}, CHOICES),
     "choices printed as text": ({"question": "Why?", "options": "['No.', 'So.']", "answer": "(B)"}, CHOICES),
@@ -152,15 +149,6 @@ LAYOUTS = {
     ),
     "transcripts": (
         {"chosen": f"\n\nHuman: Why?\n\nAssistant: {RIGHT}", "rejected": f"\n\nHuman: Why?\n\nAssistant: {WRONG}"},
-        PAIR,
-    ),
-    "a column for each model": (
-        {
-            "question": "Why?",
-            "ground_truth": "So.",
-            "small": {"is_correct": False, "solution": WRONG},
-            "large": {"is_correct": True, "solution": RIGHT},
-        },
         PAIR,
     ),
     "indented code": ({"question": "Why?", "answer": "  a\n  b\n"}, {"answer": "  a\n  b"}),
