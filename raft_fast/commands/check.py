@@ -18,6 +18,7 @@ from raft_fast.config import DataConfig, DataPaths, TrainConfig
 from raft_fast.data.canonical import canonical_rows
 from raft_fast.data.overlap import describe_overlap
 from raft_fast.data.reading import TRAINING, VALIDATION, Part, read_data_set, report_bad_rows
+from raft_fast.data.sources import without_split
 from raft_fast.data.traces import states_the_answer
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class CheckConfig(DataConfig):
 
 def _write_rows(rows: Sequence[Example], data: Path) -> None:
     """Writes canonical rows to stdout, as UTF-8 in any locale, with image paths relative to the folder of `data`."""
-    data = data if data.exists() else Path(str(data).rpartition(":")[0])  # without its split
+    data, _ = without_split(data)
     folder = data.parent if data.is_file() else data if data.is_dir() else Path()
     for row in canonical_rows(rows, folder):
         line = json.dumps(row, ensure_ascii=False)

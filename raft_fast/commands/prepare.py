@@ -14,8 +14,9 @@ from raft_fast.config import DataConfig, DataPaths
 from raft_fast.data.canonical import portable_rows
 from raft_fast.data.classes import describe_classes, label_of, lost_classes
 from raft_fast.data.published import DATASETS
-from raft_fast.data.reading import ReadResult, checked_rows, read_examples, report_bad_rows
+from raft_fast.data.reading import Part, ReadResult, checked_rows, read_data_set, report_bad_rows
 from raft_fast.data.rows import DataFile, file_options, parse_files
+from raft_fast.data.sources import has_split, without_split
 from raft_fast.data.splitting import WHY_SIZES_DIFFER, Splits, apart_from, draw, split_rows
 from raft_fast.errors import UserError
 from raft_fast.store.files import check_writable, json_lines, locked
@@ -44,9 +45,10 @@ class PrepareConfig(DataConfig):
     source: str | None = None
     """For --dataset: the unpacked folder or the file, or a name on the Hugging Face Hub."""
     validation: NonNegativeInt = 0
-    """Rows to hold out for validation."""
+    """Rows to hold out for validation, or to draw from the data's own validation split."""
     test: NonNegativeInt | None = None
-    """Rows to hold out for testing; with --dataset, at most so many. By default, what --shots or --examples leave."""
+    """Rows to hold out for testing, or to draw from the data's own test split. By default all of that split, or else
+    what --shots or --examples leave."""
     shots: PositiveInt | None = None
     """Training rows for each class."""
     examples: PositiveInt | None = None
@@ -74,7 +76,21 @@ def _check_settings(config: PrepareConfig) -> None:
         raise UserError("--download-images and --filled-traces are for --data")
 
 
-def _published_rows(config: PrepareConfig) -> tuple[list[Example], list[Example]]:
+def _given_rows(config: PrepareConfig) -> Splits:
+    """Returns the training rows of --data, and the rows of each held-out split that is wanted and all sources have."""
+    assert config.data
+    parts = {"train": Part(config.data)}
+    for name, count in (("validation", config.validation), ("test", config.test)):
+        if count != 0 and all(has_split(path, file_options(config), name) for path in config.data):
+            logger.info("the %s rows are the data's own; with SOURCE:train they come from its training rows", name)
+            parts[name] = Part(config.data, [name])
+    readings = read_data_set(list(parts.values()), config)
+    report_bad_rows(readings, config.skip_bad_rows)
+    good = {name: reading.good for name, reading in zip(parts, readings, strict=True)}
+    return Splits(good["train"], good.get("validation", []), good.get("test", []))
+
+
+def _published_rows(config: PrepareConfig) -> Splits:
     """Returns a published set's training rows, and its test rows if the publisher has set any apart."""
     assert config.dataset and config.source
     dataset = DATASETS[config.dataset]
@@ -92,7 +108,7 @@ def _published_rows(config: PrepareConfig) -> tuple[list[Example], list[Example]
         (training if file.is_training else test).extend(reading.good)
         bad += reading.bad
     report_bad_rows([ReadResult(config.source, training + test, bad)], config.skip_bad_rows)
-    return training, test
+    return Splits(training, [], test)
 
 
 def _hold_out(rows: list[Example], n_validation: int, n_test: int, seed: int) -> Splits:
@@ -118,29 +134,29 @@ def _draw_training(rows: list[Example], classes: set[str], config: PrepareConfig
     return training
 
 
-def _split(rows: list[Example], published_test: list[Example], config: PrepareConfig) -> Splits:
-    """The test rows are the published ones, or those that --test holds out of --data, or those that training leaves."""
-    classes = set(map(label_of, rows + published_test))
-    if published_test:
-        rows = apart_from(rows, published_test)
-    n_test = config.test if config.data and config.test else 0
-    whole = _hold_out(rows, config.validation, n_test, config.seed)
+def _split(given: Splits, config: PrepareConfig) -> Splits:
+    """The test rows are the data's own, or those that --test holds out of --data, or those that training leaves."""
+    classes = set(map(label_of, given.train + given.test))
+    validation = draw(apart_from(given.validation, given.test), config.validation, config.seed)
+    rows = apart_from(given.train, validation + given.test) if validation or given.test else given.train
+    n_test = config.test if config.data and config.test and not given.test else 0
+    whole = _hold_out(rows, 0 if validation else config.validation, n_test, config.seed)
+    validation = validation or whole.validation
     training = _draw_training(whole.train, classes, config)
-    wants_test = config.test != 0 and (config.dataset or config.shots or config.examples)
+    wants_test = config.test != 0 and (given.test or config.dataset or config.shots or config.examples)
     if whole.test or not wants_test:
-        return Splits(training, whole.validation, whole.test)
-    test = draw(published_test or apart_from(whole.train, training), config.test, config.seed)
+        return Splits(training, validation, whole.test)
+    test = draw(given.test or apart_from(whole.train, training), config.test, config.seed)
     if not test:
         raise UserError("no rows are left for testing; set or lower --shots or --examples")
-    return Splits(training, whole.validation, test)
+    return Splits(training, validation, test)
 
 
 def _check_output(config: PrepareConfig, paths: Sequence[Path]) -> None:
     check_writable("--output", config.output)
     targets = [path.resolve() for path in paths]
     for source in config.data or [Path(config.source or "")]:
-        without_split = Path(str(source).rpartition(":")[0])
-        if source.resolve() in targets or without_split.resolve() in targets:
+        if without_split(source)[0].resolve() in targets:
             raise UserError(f"{source} would be written over; choose another --output")
     if any(path.exists() for path in paths) and not config.overwrite:
         raise UserError(f"{config.output} already holds splits; choose another --output, or pass --overwrite")
@@ -150,9 +166,9 @@ def prepare(config: PrepareConfig) -> None:
     _check_settings(config)
     paths = {name: config.output / f"{name}.jsonl" for name in ("train", "validation", "test")}
     _check_output(config, list(paths.values()))
-    rows, published_test = (read_examples(config.data, config), []) if config.data else _published_rows(config)
-    examples = rows + published_test
-    splits = vars(_split(rows, published_test, config))
+    given = _given_rows(config) if config.data else _published_rows(config)
+    examples = given.train + given.validation + given.test
+    splits = vars(_split(given, config))
     contents = {paths[name]: json_lines(portable_rows(chosen, config.output)) for name, chosen in splits.items()}
     with locked(config.output, "splits"):
         _check_output(config, list(paths.values()))  # again, since another command may have come first

@@ -173,6 +173,7 @@ def image_splits(root: Path, published: str | None) -> dict[str, Iterator[Record
 class Source:
     splits: dict[str, Iterator[Record]]  # the only one is "" if there is no division
     question: str | None = None  # the usual one of a published set
+    strays: tuple[str, ...] = ()  # the rows whose `split` column names none that is known
 
 
 def loose_images(path: Path) -> Source | None:
@@ -273,32 +274,32 @@ def are_splits(values: Collection[str]) -> bool:
     return len(set(values) - {""}) > 1 and not SPLIT_NAMES.keys().isdisjoint(values)
 
 
-def _splits_by_column(records: Iterator[Record], asked: str) -> dict[str, Iterator[Record]]:
-    """Divides a file by its `split` column. Returns {"": records} if it has none, or if that divides nothing."""
+def _divided_by_column(records: Iterator[Record], asked: str) -> Source:
+    """Divides a file by its `split` column. The only split is "" if it has none, or if that divides nothing."""
     first = list(islice(records, _ROWS_SEARCHED))
     if not (asked or any("split" in record.fields for record in first)):
-        return {"": chain(first, records)}
+        return Source({"": chain(first, records)})
     rows = [*first, *records]
     names = sorted({split_of(row.fields) for row in rows} - {""})
     if not (names and (asked or are_splits(names))):
-        return {"": iter(rows)}
+        return Source({"": iter(rows)})
 
     splits: dict[str, list[Record]] = {name: [] for name in names}
     strays = []
     for row in rows:
         name = split_of(row.fields)
-        if row.problem or isinstance(row.fields.get("split"), Fault):  # it may belong to any split, so each reports it
+        if isinstance(row.fields.get("split"), Fault):
+            row = replace(row, problem=f"'split' {row.fields['split']}")
+        if row.problem:  # it may belong to any split, so each reports it
             for members in splits.values():
-                members.append(replace(row, problem=row.problem or f"'split' {row.fields['split']}"))
+                members.append(row)
             continue
         if name:
             splits[name].append(row)
         if not name or (name not in SPLIT_NAMES and not asked):
             strays.append(f"{name!r} at {row.source}")
-    if strays:
-        logger.warning("warning: %d rows name no known split, and are not read, such as %s", len(strays), strays[0])
     spelling = {SPLIT_NAMES.get(asked, asked): asked}  # row ids start with the split's name, as the user gave it
-    return {spelling.get(name, name): iter(members) for name, members in splits.items()}
+    return Source({spelling.get(name, name): iter(rows) for name, rows in splits.items()}, strays=tuple(strays))
 
 
 def _first_present(wanted: Sequence[str], splits: Collection[str]) -> str:
@@ -309,30 +310,48 @@ def _first_present(wanted: Sequence[str], splits: Collection[str]) -> str:
     return next((spellings[name] for name in (*wanted, *synonyms) if name in spellings), "")
 
 
-def open_split(path: Path, options: FileOptions, usual: Sequence[str]) -> tuple[Source, str]:
-    """Returns the source and the split to read: the one named as PATH:SPLIT, or else the first of `usual` there."""
-    name, colon, asked = str(path).rpartition(":")
-    if colon and not path.exists() and re.fullmatch(r"[^/\\]+", asked):
-        path = Path(name)
-    else:
-        asked = ""
+def without_split(path: Path) -> tuple[Path, str]:
+    """Returns the two parts of PATH:SPLIT, or else the path and ""."""
+    name, colon, split = str(path).rpartition(":")
+    if colon and not path.exists() and re.fullmatch(r"[^/\\]+", split):
+        return Path(name), split
+    return path, ""
+
+
+def _find_split(path: Path, asked: str, options: FileOptions, usual: Sequence[str]) -> tuple[Source, str]:
     source = open_source(path, options)
     split = _first_present([asked] if asked else usual, source.splits)
-
     is_named_sheet = split and path.is_file() and split.lower() not in SPLIT_NAMES
     is_undivided = not split and ("" in source.splits or (path.is_file() and len(source.splits) == 1))
     if is_named_sheet or is_undivided:  # a workbook's only sheet is read whatever its name
         records = source.splits[split] if split else next(iter(source.splits.values()))
         asked = "" if is_named_sheet else asked
-        by_column = _splits_by_column(records, asked)
-        if "" in by_column:
+        divided = _divided_by_column(records, asked)
+        if "" in divided.splits:
             if asked:
                 raise UserError(f"{path} is not divided into splits")
-            return replace(source, splits={split: by_column[""]}), split
-        source = replace(source, splits=by_column)
-        split = _first_present([asked] if asked else usual, by_column)
+            return replace(source, splits={split: divided.splits[""]}), split
+        source = divided
+        split = _first_present([asked] if asked else usual, source.splits)
     if not split:
         known = ", ".join(list(source.splits)[:_MOST_NAMED])
         raise UserError(f"{path} has no split {asked or usual[0]!r}, only {known}; name one as {path}:SPLIT")
-    logger.info("%s: reading the split %r", path, split)
     return source, split
+
+
+def open_split(path: Path, options: FileOptions, usual: Sequence[str]) -> tuple[Source, str]:
+    """Returns the source and the split to read: the one named as PATH:SPLIT, or else the first of `usual` there."""
+    path, asked = without_split(path)
+    source, split = _find_split(path, asked, options, usual)
+    if split:
+        logger.info("%s: reading the split %r", path, split)
+    if strays := source.strays:
+        logger.warning("warning: %d rows name no known split, and are not read, such as %s", len(strays), strays[0])
+    return source, split
+
+
+def has_split(path: Path, options: FileOptions, name: str) -> bool:
+    """Returns whether the source has that split beside its training rows. PATH:SPLIT has no other."""
+    path, asked = without_split(path)
+    source, _ = _find_split(path, asked, options, ["train"])
+    return not asked and bool(_first_present([name], source.splits))

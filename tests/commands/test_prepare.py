@@ -187,3 +187,17 @@ def test_a_reversed_file_gives_the_same_few_shot_splits(tmp_path):
         splits = split(source, tmp_path / name, examples=8, validation=4)
         found.append({name: {row.question for row in rows} for name, rows in splits.items()})
     assert found[0] == found[1] and len(found[0]["test"]) == 28
+
+
+def test_a_files_own_splits_stay_apart_unless_one_is_named(tmp_path):
+    rows = [
+        {"question": f"{name} {n}?", "answer": n, "split": name} for name in ("train", "dev", "test") for n in range(6)
+    ]
+    data = tiny.write_rows(tmp_path, rows)
+
+    def origins(source, output):
+        assert run_command("prepare", flags({"data": source, "output": output, "test": 2, "validation": 1})) == 0
+        return {path.stem: [row.question.split()[0] for row in read_examples(path)] for path in output.glob("*.jsonl")}
+
+    assert origins(data, tmp_path / "own") == {"train": ["train"] * 6, "validation": ["dev"], "test": ["test"] * 2}
+    assert origins(f"{data}:train", tmp_path / "named")["test"] == ["train"] * 2
