@@ -21,7 +21,7 @@ from raft_fast.store.journal import FORMAT_VERSION, open_journal
 from raft_fast.store.outputs import Outputs
 from raft_fast.teacher.bodies import compact_image_url
 from raft_fast.teacher.dialect import Generation
-from raft_fast.teacher.filling import HintedPool, hinted_pools, summarise_filling, with_filled_traces
+from raft_fast.teacher.filling import hinted_pools, summarise_filling, with_filled_traces
 from raft_fast.teacher.pools import Pool, summarise
 from raft_fast.teacher.prompts import (
     LocalSettings,
@@ -114,13 +114,7 @@ class _Sampling:
         has_answered_before = any(map(self._stored.count, self._keys))
         return _teacher(self._config, has_answered_before)
 
-    def sample(self, pools: Sequence[Pool]) -> None:
-        self._run(pools, self._config.k, is_filling=False)
-
-    def fill(self, pools: Sequence[HintedPool]) -> None:
-        self._run(pools, self._config.fill_k, is_filling=True)
-
-    def _run(self, pools: Sequence[Pool], k: int, is_filling: bool) -> None:
+    def run(self, pools: Sequence[Pool], k: int, is_filling: bool) -> None:
         prompts = [pool.prompt(pool.row) for pool in pools]
         # The list of classes is no part of a key, or one corrected label could cost every row's completions.
         keys = [prompt_key(pool.prompt(replace(pool.row, classes=(), labels=())), self._config) for pool in pools]
@@ -211,7 +205,7 @@ def sample(config: SampleConfig) -> dict[str, Any]:
     with open_journal(journal_path) as journal:
         sampling = _Sampling(config, matcher, StoredCompletions(journal, config.max_tokens))
         pools = [Pool(row, templates) for row in rows]
-        sampling.sample(pools)
+        sampling.run(pools, config.k, is_filling=False)
         rows = [pool.with_traces for pool in pools]
         summary = {"format_version": FORMAT_VERSION, "teacher": config.teacher, **summarise(pools)}
 
@@ -219,7 +213,7 @@ def sample(config: SampleConfig) -> dict[str, Any]:
             # A row without a completion is the teacher's or the server's failure, and is asked again unhinted.
             answered = [pool for pool in pools if pool.completions]
             hinted = hinted_pools(answered, matcher)
-            sampling.fill(hinted)
+            sampling.run(hinted, config.fill_k, is_filling=True)
             filled = with_filled_traces(rows, hinted)
             summary["filling"] = summarise_filling(rows, filled, hinted)
             rows = filled

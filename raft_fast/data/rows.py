@@ -110,11 +110,11 @@ class DataFile:
                 self.rows.append(BadRow(record.source, str(error)))
 
         if self._is_ours:
-            if not any(draft.is_verbatim for draft in self.drafts):
-                self._mark_task_question(released_question([draft.example for draft in self.drafts]))
-            for draft in self.drafts:
-                draft.is_verbatim = True
-        self._restore_classes()
+            self._read_as_written()
+        for draft in self.drafts:
+            classes = self._stored_classes.get(draft.example.task_question)
+            if classes and draft.prompt.choices in ((), classes):
+                draft.example = replace(draft.example, classes=classes)
         for known in (self._flag, task.question, *DEFAULT_QUESTIONS):
             self._mark_task_question(known)
         undecided = [draft for draft in self.drafts if not draft.is_verbatim]
@@ -192,17 +192,15 @@ class DataFile:
             self._images_of_index[index] = found
         return found
 
-    def _restore_classes(self) -> None:
-        """Gives each row the classes that its file lists. Earlier releases stored them only as every row's choices."""
-        stored = self._stored_classes
-        if self._is_ours and not stored:
-            task = task_of([draft.prompt for draft in self.drafts], Task())
-            if task.question and all(draft.answer in (*task.choices, "") for draft in self.drafts):
-                stored = {task.question: task.choices}
+    def _read_as_written(self) -> None:
+        """Marks our own rows verbatim. Earlier releases stored the question and the classes only in each prompt."""
+        if not any(draft.is_verbatim for draft in self.drafts):
+            self._mark_task_question(released_question([draft.example for draft in self.drafts]))
+        task = task_of([draft.prompt for draft in self.drafts], Task())
+        if task.question and all(draft.answer in (*task.choices, "") for draft in self.drafts):
+            self._stored_classes.setdefault(task.question, task.choices)
         for draft in self.drafts:
-            classes = stored.get(draft.example.task_question)
-            if classes and draft.prompt.choices in ((), classes):
-                draft.example = replace(draft.example, classes=classes)
+            draft.is_verbatim = True
 
     def _as_asked(self, draft: Draft, task: Task) -> Example:
         """Returns the row's example. The default question and the choices of a stored split give way to the task's."""

@@ -15,6 +15,16 @@ from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, Completion, Reply, Req
 
 logger = logging.getLogger(__name__)
 
+_FEWEST_COMPLETIONS, _FEWEST_ROWS = 20, 3  # before a warning that comes early; one hard question proves nothing
+_MANY = 0.2
+_N_EXAMPLES, _SHOWN_CHARACTERS = 3, 100
+_FREE = "(stored completions are judged again at no cost)"
+_ADVICE = {
+    "unparsed": f"end in no readable answer; ask for another form with --template, or pass --matcher {_FREE}",
+    "cut_off": "were cut off; raise --max-tokens",
+    "wrong": f"are wrong, and none is right; check the labels (--columns answer=COLUMN), or pass --matcher {_FREE}",
+}
+
 
 class StoredCompletions:
     """A teacher's completions in a journal, by their `prompt_key`."""
@@ -42,26 +52,13 @@ class StoredCompletions:
         self.journal.add([record])
 
 
-logger = logging.getLogger(__name__)
-
-_FEWEST_COMPLETIONS, _FEWEST_ROWS = 20, 3  # before a warning that comes early; one hard question proves nothing
-_MANY = 0.2
-_N_EXAMPLES, _SHOWN_CHARACTERS = 3, 100
-_FREE = "(stored completions are judged again at no cost)"
-_ADVICE = {
-    "unparsed": f"end in no readable answer; ask for another form with --template, or pass --matcher {_FREE}",
-    "cut_off": "were cut off; raise --max-tokens",
-    "wrong": f"are wrong, and none is right; check the labels (--columns answer=COLUMN), or pass --matcher {_FREE}",
-}
-
-
 class _EarlyWarnings:
     """Warns once, with examples, when many completions are useless, so that the user can stop before paying more."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._rows: set[str] = set()
-        self._examples: dict[str, list[tuple[str, str]]] = defaultdict(list)  # by verdict: a row's place, and a line
+        self._examples: dict[str, dict[str, str]] = defaultdict(dict)  # {verdict: {a row's place: a line}}
         self._given: set[str] = set()
 
     def add(self, row: Example, text: str, verdict: str, answer: str | None) -> None:
@@ -69,15 +66,9 @@ class _EarlyWarnings:
         self._counts[verdict] += 1
         self._rows.add(row.source)
         found = f"the answer {answer[:_SHOWN_CHARACTERS]!r}" if answer else f"it ends {text[-_SHOWN_CHARACTERS:]!r}"
-        example = row.source, f"  {row.source}: {found}; the label is {row.answer[:_SHOWN_CHARACTERS]!r}"
-        examples = self._examples[verdict]
-        sources = [source for source, _ in examples]
-        if len(examples) < _N_EXAMPLES:
-            examples.append(example)
-        elif row.source not in sources:  # examples from different rows say more
-            twice = [index for index, source in enumerate(sources) if source in sources[:index]]
-            if twice:
-                examples[twice[0]] = example
+        if len(self._examples[verdict]) < _N_EXAMPLES:
+            line = f"  {row.source}: {found}; the label is {row.answer[:_SHOWN_CHARACTERS]!r}"
+            self._examples[verdict].setdefault(row.source, line)
 
     def warn(self, is_over: bool) -> None:
         counts, total = self._counts, self._counts.total()
@@ -87,7 +78,7 @@ class _EarlyWarnings:
             is_due = counts[verdict] > _MANY * total and not (verdict == "wrong" and counts["right"])
             if is_due and verdict not in self._given:
                 self._given.add(verdict)
-                examples = "\n".join(line for _, line in self._examples[verdict])
+                examples = "\n".join(self._examples[verdict].values())
                 with ProgressBar.external_write_mode():
                     logger.warning("warning: %d of %d completions %s\n%s", counts[verdict], total, advice, examples)
 
