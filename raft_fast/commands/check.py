@@ -13,16 +13,19 @@ from pydantic import PositiveInt
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.sampling import global_batch
+from raft_fast.batch.task import Task
 from raft_fast.commands.inputs import ModelFit
 from raft_fast.config import DataConfig, DataPaths, TrainConfig
 from raft_fast.data.canonical import canonical_rows
 from raft_fast.data.overlap import describe_overlap
 from raft_fast.data.reading import TRAINING, VALIDATION, Part, read_data_set, report_bad_rows
 from raft_fast.data.sources import without_split
-from raft_fast.data.traces import states_the_answer
+from raft_fast.data.task import task_of
+from raft_fast.data.trainable import without_misplaced_traces
+from raft_fast.judge import is_right
 
 if TYPE_CHECKING:
-    from raft_fast.batch.tokenize import TokenSequence
+    from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
     from raft_fast.families.base import Family
 
 logger = logging.getLogger(__name__)
@@ -91,21 +94,11 @@ def _report_rows(rows: Sequence[Example], paired: Sequence[Example], data: str, 
     logger.info("epochs in %d steps of %d: %s%s", steps, batch_size, of_pairs, of_all)
 
 
-def _report_doubtful_traces(rows: Sequence[Example]) -> None:
-    """Warns of traces that the judge would put on the other side, among the first rows. They stay where they are."""
-    rows = rows[:_MOST_MEASURED]
-    for kind, is_right, ending in (("positives", True, "a wrong"), ("negatives", False, "the right")):
-        found = [row for row in rows for trace in getattr(row, kind) if states_the_answer(trace, row) is (not is_right)]
-        if found:
-            counts = f"in the first {len(rows):,} rows, {len(found):,} {kind}"
-            logger.warning("warning: %s end in %s answer, as at %s", counts, ending, found[0].source)
-
-
-def _show_turns(example: Example) -> None:
+def _show_turns(example: Example, task: Task) -> None:
     """Shows a row as the model will see it, but for the chat template."""
     logger.info("\n%s as the model sees it", example.source)
     images = iter(example.images)
-    for turn in example.turns(example.question_with_choices):
+    for turn in example.turns(task.user_text(example, is_trace=False)):
         parts = (part.get("text") or f"[image {next(images).path}]\n" for part in turn.parts())
         logger.info("--- %s\n%s", turn.role, "".join(parts))
     for name, replies in zip(_SEQUENCES, ([example.answer], example.positives, example.negatives), strict=True):
@@ -132,7 +125,7 @@ def _show(example: Example, sequences: Sequence["TokenSequence"], family: "Famil
             logger.info("%s[[%s]]", _shown(prompt, family), _shown(reply, family))
 
 
-def _report_tokens(rows: Sequence[Example], fit: ModelFit, config: TrainConfig) -> None:
+def _report_tokens(rows: Sequence[Example], encoder: "SequenceEncoder", config: TrainConfig) -> None:
     """Measures the batches that training would begin with, up to an epoch, each packed whole."""
     import numpy as np
 
@@ -142,7 +135,7 @@ def _report_tokens(rows: Sequence[Example], fit: ModelFit, config: TrainConfig) 
     n_run = {"all": 0, "none": 0}
     n_rows, size = min(len(rows), _MOST_MEASURED), config.batch_size
     for start in range(0, n_rows, size):
-        groups = [fit.encoder.drawn(draw) for draw in global_batch(rows, start // size + 1, config)[: n_rows - start]]
+        groups = [encoder.drawn(draw) for draw in global_batch(rows, start // size + 1, config)[: n_rows - start]]
         for group in groups:
             lengths["prompt"].append(group[0].prompt_length)
             lengths["longest sequence"].append(max(len(sequence.tokens) for sequence in group))
@@ -152,14 +145,14 @@ def _report_tokens(rows: Sequence[Example], fit: ModelFit, config: TrainConfig) 
             n_run[sharing] += len(pack([sequence for group in groups for sequence in group], sharing).tokens)
 
     measured = f"{n_rows:,} rows" + (f" drawn from {len(rows):,}" if n_rows < len(rows) else "")
-    logger.info("\ntokens of %s, in a context of %s", measured, f"{fit.encoder.family.context_length:,}")
+    logger.info("\ntokens of %s, in a context of %s", measured, f"{encoder.family.context_length:,}")
     logger.info("  %-18s%8s%8s%8s%8s", "", "least", "median", "95%", "most")
     for name, values in lengths.items():
         if values:
             logger.info("  %-18s%8d%8d%8d%8d", name, *np.percentile(values, [0, 50, 95, 100], method="nearest"))
     saved = 1 - n_run["all"] / n_run["none"]
     logger.info("sharing: %s tokens run in place of %s, %.0f%% saved", *(f"{n:,}" for n in n_run.values()), 100 * saved)
-    _show(rows[0], fit.encoder.drawn(global_batch(rows[:1], 1, config)[0]), fit.encoder.family)
+    _show(rows[0], encoder.drawn(global_batch(rows[:1], 1, config)[0]), encoder.family)
 
 
 def check(config: CheckConfig) -> None:
@@ -167,7 +160,7 @@ def check(config: CheckConfig) -> None:
         if isinstance(handler, logging.StreamHandler):
             handler.setStream(sys.stderr)
     recipe = TrainConfig(**config.model_dump(exclude={"as_json", "data"}, exclude_none=True))
-    fit = ModelFit(recipe) if config.model else None
+    fit = ModelFit(recipe, Task.new()) if config.model else None
     parts = [Part(config.data, TRAINING, fit)]
     if config.eval_data:
         parts.append(Part(config.eval_data, VALIDATION, fit))
@@ -177,14 +170,14 @@ def check(config: CheckConfig) -> None:
     rows = readings[0].good
     paired = [row for row in rows if row.has_pair]
     _report_rows(rows, paired, readings[0].name, config.steps, config.batch_size)
-    _report_doubtful_traces(rows)
+    without_misplaced_traces(rows[:_MOST_MEASURED], is_right)  # for its warning
     for held_out in readings[1:]:
         logger.info("%s: %s rows", held_out.name, f"{len(held_out.good):,}")
         logger.info("overlap: %s", describe_overlap(rows, held_out.good) or "none")
     if config.as_json:
         _write_rows(rows, config.data[0])
     elif fit:
-        _report_tokens(paired or rows, fit, recipe)
+        _report_tokens(paired or rows, fit.encoder_for(rows), recipe)
     else:
-        _show_turns((paired or rows)[0])
+        _show_turns((paired or rows)[0], task_of(rows, Task.new()))
         logger.info("\n--model adds token counts, and shows the row in the model's chat template")

@@ -89,7 +89,7 @@ def test_several_files_are_read_and_a_row_is_shown_whole(tmp_path, capsys, betwe
     first, second = (str(tiny.write_rows(tmp_path, [ROW | row], name)) for name in ("a.jsonl", "b.jsonl"))
     assert run_command("check", ["--data", first, *between, second]) == 0
     shown = capsys.readouterr().out
-    assert f"{first}, {second}: 2 rows" in shown and "2 negatives end in the right answer" in shown
+    assert f"{first}, {second}: 2 rows" in shown and "a.jsonl:1, have traces whose final answer" in shown
     assert (
         f"--- system\nBe.\n--- user\n[image {tmp_path}/a.png]\nRain.\n\n?\n--- answer\nx\n--- right trace\nyy" in shown
     )
@@ -108,3 +108,11 @@ def test_the_chat_template_of_training_is_taken(tiny_model, tmp_path, capsys):
     settings = {"data": tiny.write_rows(tmp_path, [ROW]), "model": tiny_model("qwen2")[0], "chat_template": template}
     assert run_command("check", flags(settings)) == 0
     assert "Mine: <|im_start|>user" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_a_text_is_shown_after_the_question_that_all_rows_share(tiny_model, tmp_path, capsys, has_model):
+    data = tiny.write_rows(tmp_path, [{"text": "It is late.", "label": "delay"}])
+    model = ["--model", str(tiny_model("llama")[0])] if has_model else []
+    assert run_command("check", ["--data", str(data), "--question", "Why?", *model]) == 0
+    assert "Why?\n\nIt is late." in capsys.readouterr().out
