@@ -96,6 +96,7 @@ def recognised(name: str, records: Iterator[Record], columns: Columns, needs_ans
         return chain(first, records)
     rows = [record.fields for record in first if record.fields]
     listed = ", ".join(list(rows[-1])[:_MOST_NAMED])
-    raise UserError(
-        f"{name}: found no {' and no '.join(lacking)} among the columns {listed}; {_advice(rows, columns, lacking)}"
-    )
+    advice = _advice(rows, columns, lacking)
+    broken = [f"{record.source}: {record.problem}" for record in first if record.problem]  # which may be the cause
+    refusal = f"{name}: found no {' and no '.join(lacking)} among the columns {listed}; {advice}"
+    raise UserError("\n".join([*broken[:1], refusal]))

@@ -42,6 +42,9 @@ class Label:
     name: str
     classes: tuple[str, ...]
 
+    def __str__(self) -> str:
+        return self.name
+
 
 class Cell(str):
     """A table's text, which may spell a list."""
@@ -115,7 +118,7 @@ def as_text(name: str, value: Any) -> str:
     if isinstance(value, list | dict | bytes):
         kind = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else "bytes"
         raise UserError(f"{name} must be text, not {kind}")
-    text = json.dumps(value) if isinstance(value, bool) else value.name if isinstance(value, Label) else str(value)
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
     if len(text) > MAX_TEXT_CHARACTERS:
         raise UserError(f"{name} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}")
     try:

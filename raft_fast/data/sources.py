@@ -226,7 +226,7 @@ def file_records(path: Path, options: FileOptions) -> Iterator[Record]:
             suffix not in _TABLE_SUFFIXES and re.match(rb"[\s\0\xbb\xbf\xef\xfe\xff]*[\[{]", start)
         ):
             return json_records(path, options)
-        if suffix in (*_TABLE_SUFFIXES, ".txt"):
+        if suffix in (*_TABLE_SUFFIXES, ".txt", ""):
             return table_records(path, options)
     raise UserError(f"{path}: not JSON Lines, JSON, CSV, TSV, Excel or Parquet; unpack it, or save it as one of them")
 
@@ -265,8 +265,10 @@ def open_source(path: Path, options: FileOptions) -> Source:
 def split_of(fields: Mapping[str, Any]) -> str:
     """Returns the split that a row's own `split` column names, or "" if it names none."""
     name = fields.get("split")
-    name = name.strip() if isinstance(name, str) and not isinstance(name, Fault) else ""
-    return SPLIT_NAMES.get(unicodedata.normalize("NFKC", name).lower().rstrip("."), name)
+    if not isinstance(name, str) or isinstance(name, Fault):
+        return ""
+    name = unicodedata.normalize("NFKC", name.strip())
+    return SPLIT_NAMES.get(name.lower().rstrip("."), name)
 
 
 def are_splits(values: Collection[str]) -> bool:

@@ -5,7 +5,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, tee, zip_longest
 from pathlib import Path
 from string import ascii_uppercase
 from typing import NamedTuple
@@ -89,10 +89,13 @@ def _implied_header(rows: Rows, options: FileOptions) -> Header | None:
 
 
 def _other_header(rows: Rows, width: int, options: FileOptions) -> Header:
-    """The first row below any title, if it has one known column. Otherwise the columns are numbered from 1."""
+    """The first row below any title, if it has one known column; or a known name alone. Else columns are numbered."""
     start = next((index for index, row in enumerate(rows) if len(row) >= min(width, 2)), None)
     if start is not None and _n_known(rows[start], options) and could_be_header(rows[start:]):
         return _header_at(start + 1, rows[start])
+    for line, row in enumerate(rows[:_HEADER_WITHIN], 1):
+        if len(row) == 1 and _n_known(row, options) and not options.has_positions:
+            return _header_at(line, row)
     return Header(0, list(numbered(range(width))))
 
 
@@ -135,9 +138,37 @@ def _csv_header(top: list[str], options: FileOptions) -> tuple[Header, str]:
     if named:
         return min(named, key=lambda found: found[0].line)
     delimiter, width = _delimiter_and_width(lines)
-    if lines and options.is_known(field_name(lines[0].strip('"\n'))):
-        delimiter, width = _NO_DELIMITER, 1
-    return _other_header([_trimmed(row) for row in _split(lines, delimiter)], width, options), delimiter
+    header = _other_header([_trimmed(row) for row in _split(lines, delimiter)], width, options)
+    if header.line and delimiter not in lines[header.line - 1]:
+        return header, _NO_DELIMITER
+    return header, delimiter
+
+
+def _csv_rows(
+    path: Path, lines: Iterator[str], header: Header, delimiter: str
+) -> Iterator[tuple[int, list[str] | str]]:
+    """Yields the number of each row's first line, and its cells or what is wrong with it."""
+    lines, unparsed = tee(lines)
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        n_before = rows.line_num
+        start = header.line + n_before + 1
+        problem = ""
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            problem = f"not valid CSV ({error}); a cell that holds a quote must be quoted, with that quote doubled"
+        at_tabs = [line.split("\t") for line in islice(unparsed, rows.line_num - n_before)]
+        if not problem:
+            yield start, row
+        elif delimiter in ("\t", _NO_DELIMITER) and all(len(cells) == len(header.names) for cells in at_tabs):
+            yield from enumerate(at_tabs, start)  # in most such files a quote is plain text
+        elif len(at_tabs) == 1:
+            yield start, problem
+        else:  # a skip would lose the rows that may lie between
+            raise UserError(f"{path}:{start}: up to line {header.line + rows.line_num}, {problem}")
 
 
 def table_records(path: Path, options: FileOptions) -> Iterator[Record]:
@@ -149,21 +180,12 @@ def table_records(path: Path, options: FileOptions) -> Iterator[Record]:
         header, delimiter = _csv_header(top, options)
         if header.remark:
             logger.info("%s: %s", path, header.remark)
-        rows = csv.reader(chain(top[header.line :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
-        while True:
-            start = header.line + rows.line_num + 1
-            try:
-                row = next(rows)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                problem = f"not valid CSV ({error}); a cell that holds a quote must be quoted, with that quote doubled"
-                if (end := header.line + rows.line_num) > start:  # a skip would lose the rows that may lie between
-                    raise UserError(f"{path}:{start}: up to line {end}, {problem}") from None
-                yield Record(f"{path}:{start}", path.parent, {}, problem)
-            else:
-                row = [error_cell(text) if text.strip() in _ERRORS else text for text in row]
-                yield from _record(f"{path}:{start}", path, header.names, row, f"quote a cell that holds {delimiter!r}")
+        for line, row in _csv_rows(path, chain(top[header.line :], lines), header, delimiter):
+            if isinstance(row, str):
+                yield Record(f"{path}:{line}", path.parent, {}, row)
+                continue
+            row = [error_cell(text) if text.strip() in _ERRORS else text for text in row]
+            yield from _record(f"{path}:{line}", path, header.names, row, f"quote a cell that holds {delimiter!r}")
 
 
 def _sheet_records(name: str, path: Path, sheet: Sheet, header: Header) -> Iterator[Record]:

@@ -388,8 +388,17 @@ def test_a_category_is_the_label_of_a_text_but_not_the_answer_to_a_question(read
         read("question,category\nWhy?,physics\n", "a.csv")
 
 
-def test_a_table_of_one_column_is_read_without_answers(tmp_path):
-    (tmp_path / "a.csv").write_text('text\n"Late, my parcel"\nTwice, I was charged\n')
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text\n"Late, my parcel"\nTwice, I was charged\n',
+        'New tickets\n\nText\n"Late, my parcel"\n"Twice, I was charged"\n',
+        'text,\n"Late, my parcel",\n"Twice, I was charged",\n',
+        "date;text\nMay;Late, my parcel\nJune;Twice, I was charged\n",
+    ],
+)
+def test_a_table_of_texts_alone_is_read_without_answers(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
     rows = read_without_answers(tmp_path / "a.csv", DataConfig(question="Which?"))
     assert [row.question for row in rows] == ["Late, my parcel\n\nWhich?", "Twice, I was charged\n\nWhich?"]
 
@@ -435,3 +444,11 @@ def test_a_list_of_class_labels_keeps_their_names(tmp_path):
         "fear",
         "awe",
     ]
+
+
+def test_a_quote_in_a_tsv_file_is_text_where_it_quotes_no_cell(read):
+    texts = ['"Hi" he said.', '"Never closed', "Plain.", 'A 5" nail.']
+    content = "label\ttext\n" + "".join(f"x\t{text}\n" for text in texts) + 'y\t"Two\nlines."\n'
+    rows = read(content, "a.tsv", question="Which?")
+    assert [row.question.removesuffix("\n\nWhich?") for row in rows] == [*texts, "Two\nlines."]
+    assert rows[3].source.endswith("a.tsv:5")
