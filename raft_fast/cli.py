@@ -8,10 +8,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stderr
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from raft_fast.commands import flags, settings
 from raft_fast.config import TrainConfig
@@ -19,8 +18,7 @@ from raft_fast.engine import launcher
 from raft_fast.errors import Stopped, UserError
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     """A module of `commands`, with a class `NameConfig` and a function `run` or `name` that takes one."""
 
     summary: str

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raft_fast.commands.comparison.conclusion import conclude
-from raft_fast.commands.comparison.folder import ComparisonFolder, Record, read_record, stored_split
+from raft_fast.commands.comparison.folder import ComparisonFolder, read_record, stored_split
 from raft_fast.commands.comparison.jobs import FIRST_STEPS, Job, Pace, describe_plan, jobs_of
 from raft_fast.commands.comparison.rows import Rows, read_splits
 from raft_fast.commands.comparison.settings import (
@@ -68,27 +68,19 @@ class Comparison:
         return Inputs([], self.rows.splits[job.split], self.matcher, encoder)
 
 
-def _continued(config: CompareConfig, stored: Record) -> tuple[CompareConfig, Rows, ComparisonFolder] | None:
-    """Reads the rows as the stored comparison did. Returns None if these settings start anew instead."""
-    split = None
-    if stored.is_from_earlier_release:
-        split = stored_split(config)
-        if config.decode == "auto":  # or its new runs would be ranked, and its old ones not
-            config = config.model_copy(update={"decode": "free"})
-    rows = read_splits(config, stored.template, split)
-    folder = ComparisonFolder(config, rows)
-    if not folder.continues(stored):
-        return None
-    if stored.is_from_earlier_release:
-        logger.info("an earlier release began %s: it keeps its split, with --decode %s", config.output, config.decode)
-    return config, rows, folder
-
-
 def _rows_and_folder(config: CompareConfig) -> tuple[CompareConfig, Rows, ComparisonFolder]:
+    """Reads the rows, and answers, as the stored comparison did, if these settings go on with it."""
     stored = read_record(config)
-    continued = _continued(config, stored) if stored else None
-    if continued:
-        return continued
+    if stored:
+        kept = config
+        if stored.is_from_earlier_release and config.decode == "auto":  # or only its new runs would be ranked
+            kept = config.model_copy(update={"decode": "free"})
+        rows = read_splits(kept, stored.template, stored_split(config) if stored.is_from_earlier_release else None)
+        folder = ComparisonFolder(kept, rows)
+        if folder.continues(stored):
+            if stored.is_from_earlier_release:
+                logger.info("%s is from an earlier release, and keeps its split; --decode %s", kept.output, kept.decode)
+            return kept, rows, folder
     rows = read_splits(config)
     return config, rows, ComparisonFolder(config, rows)
 

@@ -29,11 +29,13 @@ def confusion_counts(seeds: Sequence[Classes], most: int) -> tuple[list[str], li
 
     Of more than `most` classes, it keeps those that are most often part of a mistake.
     """
-    classes, mistakes = pool_seeds(seeds), Counter[str]()
+    classes = pool_seeds(seeds)
+    mistakes = Counter[str]()
     for name, figures in classes.items():
         mistakes[name] += round(figures["rows"] * (1 - figures["accuracy"]))
         mistakes.update(figures["taken_for"])
-    names, matrix = sorted(name for name, _ in mistakes.most_common(most)), []
+    names = sorted(name for name, _ in mistakes.most_common(most))
+    matrix = []
     for name in names:
         figures = classes.get(name, {"rows": 0, "accuracy": 0, "taken_for": {}})  # a choice that no row has
         predicted = {**figures["taken_for"], name: round(figures["rows"] * figures["accuracy"])}

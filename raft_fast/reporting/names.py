@@ -1,31 +1,39 @@
 """Names the results' methods and test sets. Results share both names only if they differ in nothing but the seed."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from raft_fast.config import TrainConfig
 from raft_fast.objectives import OBJECTIVES
-from raft_fast.reporting.results import Result
+from raft_fast.reporting.results import Result, grouped
 
-# Always part of a method's name, unless they have their default or the method has a label.
-_VARIANTS = "without", "swap_pairs", "negatives", "instruction"
+# Always part of a method's name, unless they have their default or the method has a label. Beta's default is None.
+_VARIANTS = "beta", "without", "swap_pairs", "negatives", "instruction"
 # These follow from the data set, so they set a method apart only within one.
 _BY_DATA = {"steps", "data", "max_image_tokens", "evaluation_max_new_tokens", "evaluation_matcher"}
 
 
-def _grouped(results: Sequence[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    return list(groups.values())
-
-
 def _differing(results: Sequence[Result]) -> set[str]:
-    names = {name for result in results for name in result.settings}
-    return {name for name in names if any(r.settings.get(name) != results[0].settings.get(name) for r in results)}
+    names = set()
+    for result in results:
+        for name, value in result.settings.items():
+            if any(other.settings.get(name) != value for other in results):
+                names.add(name)
+    return names
+
+
+def _differing_between_methods(results: Sequence[Result]) -> set[str]:
+    """Returns the training settings that differ among the runs on some test set, of those that have a use for them."""
+    names = set()
+    unlabelled = [result for result in results if result.recipe and not result.recipe.label]
+    for column in grouped(unlabelled, lambda result: result.data).values():
+        for name in TrainConfig.model_fields.keys() - {"objective", "data"}:  # other training rows get a caveat
+            if len({str(result.settings[name]) for result in column if name in result.settings}) > 1:
+                names.add(name)
+    return names
 
 
 def _short_paths(paths: Sequence[str]) -> dict[str, str]:
@@ -44,31 +52,34 @@ def _with_test_set_names(results: Sequence[Result]) -> list[Result]:
 
     Ids and answers do not show the questions, so without a checksum the file's path must be the same too.
     """
-    checksums = defaultdict(set)
-    for result in filter(lambda result: result.data_checksum, results):
-        checksums[result.data, result.rows_digest].add(result.data_checksum)
+    by_rows = grouped(results, lambda result: (result.data, result.rows_digest))
 
     def content(result: Result) -> Hashable:
         if result.data_checksum or result.rows_digest is None:
             return result.data_checksum or result.path
-        known = checksums[result.data, result.rows_digest]
-        return next(iter(known)) if len(known) == 1 else (result.data, result.rows_digest)
+        known = {other.data_checksum for other in by_rows[result.data, result.rows_digest]} - {None}
+        if len(known) == 1:
+            return known.pop()
+        return result.data, result.rows_digest
 
-    paths = {content(same[0]): min(result.data for result in same) for same in _grouped(results, content)}
-    short, n_versions, seen, names = _short_paths(list(paths.values())), Counter(paths.values()), Counter[str](), {}
+    paths = {key: min(result.data for result in same) for key, same in grouped(results, content).items()}
+    short = _short_paths(list(paths.values()))
+    names = {}
     for key, path in paths.items():
-        seen[path] += 1
-        names[key] = short[path] + (f" (version {seen[path]})" if n_versions[path] > 1 else "")
+        versions = [other for other in paths if paths[other] == path]
+        names[key] = short[path]
+        if len(versions) > 1:
+            names[key] += f" (version {versions.index(key) + 1})"
     return [replace(result, data=names[content(result)]) for result in results]
 
 
 def _with_settings(result: Result, names: set[str], data_names: dict[str, str]) -> Result:
     """Returns the result with those of its settings in its method's name."""
-    if result.recipe and not result.recipe.label:
-        names = names | {name for name in _VARIANTS if result.settings[name] != TrainConfig.model_fields[name].default}
+    has_label = result.recipe and result.recipe.label
     parts = [result.method]
     for name, value in result.settings.items():
-        if name not in names:
+        is_variant = name in _VARIANTS and not has_label and value != TrainConfig.model_fields[name].default
+        if not (name in names or is_variant):
             continue
         if name == "data":
             value = data_names[value]
@@ -79,24 +90,17 @@ def _with_settings(result: Result, names: set[str], data_names: dict[str, str]) 
 
 
 def _with_content(cell: list[Result]) -> list[Result]:
-    """Sets apart the results of one cell whose files had the same names and other content."""
+    """Sets apart the results of one cell whose files had the same names and other content, or that took other ways."""
+    contents = [result.content | {"decode": result.decode} for result in cell]
     changed = []
-    for name in ("training rows", "model", "matcher", "judge"):
-        checksums = {result.content[name] for result in cell if name in result.content}
-        if len(checksums) > 1:
+    for name in ("training rows", "model", "matcher", "judge", "decode"):
+        if len({content.get(name) for content in contents} - {None}) > 1:
             changed.append(name)
     named = []
-    for result in cell:
-        parts = [f"{name} ({result.content.get(name, 'not recorded')})" for name in changed]
+    for result, content in zip(cell, contents, strict=True):
+        parts = [f"{name} ({content.get(name) or 'not recorded'})" for name in changed]
         named.append(replace(result, method=", ".join([result.method, *parts])))
     return named
-
-
-def _with_decode(cell: list[Result]) -> list[Result]:
-    """Sets apart the results of one cell that answered in different ways."""
-    if len({result.decode for result in cell} - {None}) < 2:
-        return cell
-    return [replace(result, method=f"{result.method}, decode {result.decode or 'none'}") for result in cell]
 
 
 def _with_folders(cell: list[Result]) -> list[Result]:
@@ -119,18 +123,23 @@ def with_names(results: Sequence[Result]) -> list[Result]:
     """Returns the results with short, distinct names, in the paper's order: no adapter, the baselines, RAFT."""
     if not results:
         return []
+    results = _with_test_set_names(results)
+    between_methods = _differing_between_methods(results)
     named = []
-    for of_method in _grouped(_with_test_set_names(results), lambda result: result.method):
-        cells = _grouped(of_method, lambda result: result.data)
+    for of_method in grouped(results, lambda result: result.method).values():
+        recipe = of_method[0].recipe
+        cells = grouped(of_method, lambda result: result.data).values()
         names = _differing(of_method) - _BY_DATA
+        if recipe and not recipe.label:
+            names |= between_methods
         for cell in cells:
             names |= _differing(cell)
         for cell in cells:
             data_names = _short_paths([result.settings["data"] for result in cell]) if cell[0].recipe else {}
             named += [_with_settings(result, names, data_names) for result in cell]
 
-    for set_apart in (_with_content, _with_decode, _with_folders):
-        cells = _grouped(named, lambda result: (result.method, result.data))
+    for set_apart in (_with_content, _with_folders):
+        cells = grouped(named, lambda result: (result.method, result.data)).values()
         named = []
         for cell in cells:
             named += set_apart(cell)

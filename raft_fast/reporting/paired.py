@@ -20,6 +20,7 @@ class Difference:
     low: float
     high: float
     by_seed: list[float]
+    seeds_share: float  # of the interval's width, which would go with very many seeds
     won: int  # answers, over all seeds, that only the first method has right
     lost: int
 
@@ -98,12 +99,14 @@ def paired_difference(first: Marks, second: Marks, groups: Sequence[int]) -> Dif
     gains = np.stack([np.bincount(group_of_row, of_seed) for of_seed in differences])  # [seed, group], in rows
     padded_gains, padded_sizes = _with_a_won_and_a_lost_group(gains, sizes)
     low, high = _interval(padded_gains, padded_sizes, _margin_of_seeds(gains, sizes))
+    rows_low, rows_high = _interval(padded_gains, padded_sizes, 0.0)
     mean = float(differences.mean())
     return Difference(
         mean=mean,
         low=max(min(low, mean), -1.0),
         high=min(max(high, mean), 1.0),
         by_seed=differences.mean(1).tolist(),
+        seeds_share=1 - (rows_high - rows_low) / (high - low),
         won=int((differences > 0).sum()),
         lost=int((differences < 0).sum()),
     )

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from raft_fast.config import Affects, TrainConfig
+from raft_fast.config import Affects, TrainConfig, unused_settings
 from raft_fast.data.formats import read_text
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
@@ -17,6 +18,8 @@ from raft_fast.store.recipes import FORMAT_VERSION, portable_settings, read_reci
 from raft_fast.store.trained import answers_with_reasoning, training_recipe
 
 logger = logging.getLogger(__name__)
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class Result:
         if self.metrics.get("accuracy") is None:
             return None
         return self.metrics.get("decode", "free")
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], Key]) -> dict[Key, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return dict(groups)
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -85,17 +95,22 @@ def _method(recipe: TrainConfig) -> str:
 
 
 def method_settings(recipe: TrainConfig | None) -> dict[str, Any]:
-    """Returns the settings in which two runs must agree to be seeds of one method."""
+    """Returns the settings in which two runs must agree to be seeds of one method. Unused ones are left out."""
     if not recipe:
         return {}
-    every = portable_settings(recipe)
-    settings = {name: every[name] for name in recipe.affecting(Affects.MODEL | Affects.TRAINING | Affects.ROWS)}
-    del settings["seed"], settings["eval_data"], settings["adapter"]  # each seed may start from an adapter of its own
-    settings["data"] = _as_one(settings["data"])
     objective = OBJECTIVES[recipe.objective]
-    if not (objective.prefers and objective.imitates == "answer"):  # it has no effect, and its default has changed
-        del settings["unpaired"]
-    return settings
+    left_out = {"seed", "eval_data", "adapter"}  # each seed may start from an adapter of its own
+    left_out.update(unused_settings(recipe.objective))
+    if not objective.prefers:
+        left_out.add("beta")
+    if not (objective.prefers and objective.imitates == "answer"):
+        left_out.add("unpaired")
+    if recipe.adapter or recipe.full_fine_tuning:
+        left_out.update(["lora_rank", "lora_alpha"])
+    every = portable_settings(recipe) | {"beta": recipe.objective_beta}
+    every["data"] = _as_one(every["data"])
+    names = ["beta", *recipe.affecting(Affects.MODEL | Affects.TRAINING | Affects.ROWS)]
+    return {name: every[name] for name in names if name not in left_out}
 
 
 def _read_run(folder: Path) -> Result:

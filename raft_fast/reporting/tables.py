@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from raft_fast.reporting.classes import Classes, pool_seeds
-from raft_fast.reporting.results import Result
+from raft_fast.reporting.results import Result, grouped
 
 # metric: its title, the factor that it is shown with, and its decimals
 METRICS = {
@@ -30,11 +30,8 @@ _FORMULA_START = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])')
 
 def seeds_by_cell(results: Sequence[Result], metric: str) -> dict[tuple[str, str], list[Result]]:
     """Returns {(method, data): the results that have the metric, one for each seed}."""
-    found = defaultdict(list)
-    for result in results:
-        if result.metrics.get(metric) is not None:
-            found[result.method, result.data].append(result)
-    return dict(found)
+    having = [result for result in results if result.metrics.get(metric) is not None]
+    return grouped(having, lambda result: (result.method, result.data))
 
 
 def mean_and_spread(seeds: Sequence[Result], metric: str) -> tuple[float, float | None]:
@@ -70,21 +67,28 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
+def _metric_table(cells: dict[tuple[str, str], list[Result]], metric: str) -> str:
+    """A row for each method and a column for each test set. Several test sets also get their average."""
+    title, factor, decimals = METRICS[metric]
+    columns = sorted({data for _, data in cells})
+    rows = [["Method", *map(as_markdown, columns), "Average"]]
+    for method in dict.fromkeys(method for method, _ in cells):
+        own = [cells.get((method, data)) for data in columns]
+        means = [mean_and_spread(seeds, metric)[0] for seeds in own if seeds]
+        average = f"{statistics.fmean(means) * factor:.{decimals}f}" if all(own) else ""
+        rows.append([as_markdown(method), *(_cell(seeds, metric) if seeds else "" for seeds in own), average])
+    if len(columns) == 1:
+        rows = [row[:-1] for row in rows]
+    return f"## {title}\n\n{markdown_table(rows)}"
+
+
 def markdown_tables(results: Sequence[Result]) -> str:
-    sections = []
-    for metric, (title, factor, decimals) in METRICS.items():
-        if not (found := seeds_by_cell(results, metric)):
-            continue
-        columns = sorted({data for _, data in found})
-        rows = [["Method", *map(as_markdown, columns), *(["Average"] if len(columns) > 1 else [])]]
-        for method in dict.fromkeys(method for method, _ in found):
-            seeds = [found.get((method, data), []) for data in columns]
-            rows.append([as_markdown(method), *(_cell(each, metric) if each else "" for each in seeds)])
-            if len(columns) > 1:
-                means = [mean_and_spread(each, metric)[0] for each in seeds if each]
-                rows[-1].append(f"{statistics.fmean(means) * factor:.{decimals}f}" if all(seeds) else "")
-        sections.append(f"## {title}\n\n" + markdown_table(rows))
-    return "\n".join([*sections, *_confidence_tables(results), *_class_tables(results)])
+    tables = []
+    for metric in METRICS:
+        cells = seeds_by_cell(results, metric)
+        if cells:
+            tables.append(_metric_table(cells, metric))
+    return "\n".join([*tables, *_confidence_tables(results), *_class_tables(results)])
 
 
 def coverage_curves(results: Sequence[Result]) -> dict[str, dict[str, dict[float, tuple[float, float]]]]:

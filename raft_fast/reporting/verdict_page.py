@@ -28,8 +28,6 @@ def _verdict(comparison: Record) -> str:
         sample = f"the {comparison['test_groups']:,} group(s) of the {sample}"
     if n_seeds > 1:
         sample += f" and {n_seeds} seeds"
-    else:
-        sample += " alone: one seed cannot show how much is luck, so raise `--seeds`"
 
     sentences = [
         f"**{_OPENINGS[comparison['verdict']]}**",
@@ -40,9 +38,16 @@ def _verdict(comparison: Record) -> str:
         sentences.append("Rows that share an image or a question are one group, since they are won or lost together.")
     if not difference["different"]:
         sentences.append("The two gave the very same answer to every row, so the reasoning term changed nothing here.")
-    elif comparison["verdict"] == "can't tell" and n_seeds > 1:
+    elif n_seeds == 1:
+        sentences.append("One seed cannot show how much is luck: `--seeds 3` adds two.")
+    elif comparison["verdict"] == "can't tell" and difference["seeds_share"] > 0.5:
+        sentences.append(
+            f"{difference['seeds_share']:.0%} of the interval's width comes from having only {n_seeds} seeds, "
+            f"and more test rows would do little: `--seeds {n_seeds + 2}` adds two."
+        )
+    elif comparison["verdict"] == "can't tell":
         more = "groups" if is_grouped else "test rows"
-        sentences.append(f"More {more} or seeds would narrow the interval.")
+        sentences.append(f"The interval's width comes mostly from the test rows, so more {more} would narrow it.")
     return " ".join(sentences) + "\n"
 
 
@@ -120,7 +125,7 @@ def _notes(comparison: Record) -> str:
     if loss > _FITTED:
         notes.append(
             f"RAFT's SFT term ends at {loss:.2f}. A small beta acts mostly once that is near 0, "
-            "which takes more `--epochs` or a higher `--lr`."
+            f"which takes more than these {comparison['steps']:,} steps, or a higher rate than {comparison['lr']:g}."
         )
     notes += map(as_markdown, comparison.get("warnings", ()))
     return "".join(f"- {note}\n" for note in notes)

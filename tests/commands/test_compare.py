@@ -16,7 +16,7 @@ from raft_fast.commands import compare
 from raft_fast.commands.comparison import rows as comparison_rows
 from raft_fast.commands.comparison.folder import OUTPUTS
 from raft_fast.commands.comparison.jobs import Pace
-from raft_fast.commands.comparison.rows import StoredSplit, read_splits
+from raft_fast.commands.comparison.rows import read_splits
 from raft_fast.commands.comparison.settings import evaluation_config
 from raft_fast.errors import UserError
 from raft_fast.evaluation.trained_on import record_of
@@ -265,7 +265,8 @@ def test_rows_about_one_image_are_held_out_together_and_in_about_the_share(read,
 def test_an_earlier_releases_split_is_kept(arguments):
     config = parse("compare", arguments())
     ids = [f"row-{number}" for number in range(1, 11)]
-    found = read_splits(config, TemplateOptions(framing="prompt"), StoredSplit(ids[3:], ids[:3], []))
+    stored = {"train": ids[3:], "validation": ids[:3], "test": []}
+    found = read_splits(config, TemplateOptions(framing="prompt"), stored)
     assert [[row.id for row in found.splits[name]] for name in ("train", "validation")] == [ids[3:], ids[:3]]
 
 
@@ -320,7 +321,7 @@ def test_open_answers_hold_out_validation_rows_only_for_several_betas(read, tmp_
     assert not begun.rows.splits["validation"]
     begun.folder.claim()
     begun.folder.mark_finished(begun.jobs[0])
-    with pytest.raises(UserError, match="several betas hold validation rows out"):
+    with pytest.raises(UserError, match="Only one of the two has validation rows"):
         read(**given)
 
 
@@ -329,6 +330,13 @@ def test_python_takes_rows_in_memory(tiny_model, tmp_path, caplog):
     caplog.set_level("INFO", "raft_fast")
     assert raft_fast.compare({"steps": 2}, **given, output=tmp_path / "out", betas=[0.1, 1], dry_run=True) is None
     assert "4 for train, 1 for validation, 3 for test" in caplog.text and "each run: 2 steps" in caplog.text
+
+
+def test_filling_is_not_advised_for_rows_that_were_filled(read, tmp_path):
+    assert "--fill-pairs" in read(beta=1).rows.warnings[0]
+    filled = [row | {"filled_traces": row["negatives"]} for row in rows("Filled", 4)]
+    data = write(tmp_path / "filled.jsonl", filled + rows("Bare", 6, with_traces=False))
+    assert read(beta=1, data=data).rows.warnings[0].endswith("a better teacher may give more pairs.")
 
 
 def test_no_test_row_has_a_say_in_beta(read, tmp_path):
@@ -377,7 +385,7 @@ def test_a_releases_comparison_takes_other_test_rows_and_its_adapter_is_asked_as
 @pytest.mark.parametrize(
     ("made", "more", "message"),
     [
-        (rows("Train", 2), [], "none to spare for validation.*one beta as --betas"),
+        (rows("Train", 2), [], "none to spare for validation.*give validation rows as --eval-data"),
         (rows("Train", 6, with_traces=False), [], "no training row has a right and a wrong trace"),
         (rows("Train", 6), ["--objective", "dpo"], "add others with --objectives"),
         (rows("Train", 6), ["--no-generate"], "the verdict is about accuracy"),

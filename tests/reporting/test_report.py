@@ -9,11 +9,13 @@ from raft_fast.config import TrainConfig
 from raft_fast.evaluation.metrics import summarise
 from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.reporting.names import with_names
-from raft_fast.reporting.plots import make_plots, png
+from raft_fast.reporting.plots import confusion, make_plots, png
 from raft_fast.reporting.results import find_results
 from raft_fast.reporting.tables import markdown_tables
 from raft_fast.store.recipes import portable_settings
 from raft_fast.store.run_folder import RunFolder
+
+RAFT = "RAFT, beta 0.001"
 
 
 def metrics(n_right):
@@ -67,11 +69,10 @@ def report(tmp_path, plots=lambda *results: {}):
 
 
 def accuracy_rows(tmp_path):
+    """Leaves the usual beta out of the names."""
     table = report(tmp_path).split("## ")[1].strip().splitlines()[4:]
-    return [
-        [cell.strip().partition(" (")[0] if index else cell.strip() for index, cell in enumerate(row.split("|")[1:-1])]
-        for row in table
-    ]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table]
+    return [[name.replace(", beta 0.001", ""), *(cell.partition(" (")[0] for cell in cells)] for name, *cells in rows]
 
 
 def test_seeds_are_averaged_and_so_are_data_sets(add_run, tmp_path):
@@ -80,7 +81,7 @@ def test_seeds_are_averaged_and_so_are_data_sets(add_run, tmp_path):
     add_run(9, "dogs")
     add_run(5, objective="sft")
     assert accuracy_rows(tmp_path) == [["SFT", "50.0", "", ""], ["RAFT", "70.0 ± 10.0", "90.0", "80.0"]]
-    assert "| RAFT | 70.0 ± 10.0 (n=3), free | 90.0 (59.6 to 98.2), free | 80.0 |" in report(tmp_path)
+    assert "| RAFT, beta 0.001 | 70.0 ± 10.0 (n=3), free | 90.0 (59.6 to 98.2), free | 80.0 |" in report(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,22 @@ def test_nothing_else_is_averaged(add_run, tmp_path, other, names):
     assert [row[0] for row in accuracy_rows(tmp_path)] == names
 
 
+def test_a_setting_that_differs_is_named_for_every_method_that_has_a_use_for_it(add_run, tmp_path):
+    add_run(2, objective="sft")
+    add_run(4, objective="sft", lr=0.002)
+    add_run(6, lr=0.002, negatives=2)
+    add_run(8, objective="dpo", label="Mine")
+    names = [result.method for result in with_names(find_results([tmp_path / "runs"])[0])]
+    assert names == ["SFT, lr 0.0001", "SFT, lr 0.002", "Mine", "RAFT, beta 0.001, negatives 2, lr 0.002"]
+
+
+def test_long_class_names_stay_distinct_in_the_confusion_plot():
+    names = [f"{'x' * length}{middle}{'y' * length}" for length in (20, 40) for middle in "ab"]
+    classes = {name: {"rows": 1, "accuracy": 1, "taken_for": {}} for name in names}
+    labels = [text.get_text() for text in confusion({"": [classes]}).axes[0].get_yticklabels()]
+    assert labels[:2] == names[:2] and len(set(labels)) == 4 and max(map(len, labels)) <= 50
+
+
 def test_other_content_under_the_same_names_is_not_averaged_and_an_older_result_still_is(add_run, tmp_path):
     add_run(2, seed=0, stored={"fingerprint": {"model_checksum": "aa"}})
     add_run(4, seed=1)
@@ -113,12 +130,17 @@ def test_other_content_under_the_same_names_is_not_averaged_and_an_older_result_
 @pytest.mark.parametrize(
     ("sft", "raft", "unpaired", "words"),
     [
-        ({"training_rows": "9 rows"}, {"training_rows": "7 rows"}, "drop", "a difference (SFT: 9 rows; RAFT: 7 rows)"),
+        (
+            {"training_rows": "9 rows"},
+            {"training_rows": "7 rows"},
+            "drop",
+            "a difference (SFT: 9 rows; RAFT, beta 0.001: 7 rows)",
+        ),
         ({"training_rows": "9 rows"}, {"training_rows": "9 rows"}, "drop", None),
         ({}, {}, "drop", "may have trained on different rows"),
         ({}, {}, "keep", None),
         ({"fingerprint": {}}, {"fingerprint": {"matcher_checksum": "aa"}}, "keep", "different matchers"),
-        ({}, {"overlap": {"training_rows": 3}}, "keep", "that they trained on (RAFT: 3 of 10)"),
+        ({}, {"overlap": {"training_rows": 3}}, "keep", "that they trained on (RAFT, beta 0.001: 3 of 10)"),
     ],
 )
 def test_it_says_when_methods_are_not_like_for_like(add_run, tmp_path, capsys, sft, raft, unpaired, words):
@@ -147,7 +169,7 @@ def test_ranked_and_free_answers_are_not_averaged_and_an_earlier_releases_are_fr
     path.write_text(json.dumps(earlier))
     add_run(4, seed=1, asked={"decode": "free"})
     add_run(8, seed=2, stored={"decode": "ranked"})
-    assert accuracy_rows(tmp_path) == [["RAFT, decode free", "30.0 ± 14.1"], ["RAFT, decode ranked", "80.0"]]
+    assert accuracy_rows(tmp_path) == [["RAFT, decode (free)", "30.0 ± 14.1"], ["RAFT, decode (ranked)", "80.0"]]
     page = report(tmp_path)
     assert "answered in different ways" in page and "(n=2), free |" in page and "), ranked |" in page
 
@@ -187,7 +209,7 @@ def test_the_plots_set_like_beside_like(add_run, tmp_path):
     add_run(4, objective="sft")
     add_run(2, objective="cot")
     figures = make_plots(*map(with_names, find_results([tmp_path / "runs"])))
-    panels = {axes.get_title().partition("\n")[0]: axes.lines for axes in figures["loss"].axes}
+    panels = {axes.get_title().replace("\n", " ").partition(", on ")[0]: axes.lines for axes in figures["loss"].axes}
     assert {term: [line.get_ydata()[0] for line in lines] for term, lines in panels.items()} == {
         "SFT term on the answer, nats an example": [4, 1, 10],
         "SFT term on the right trace, nats an example": [2],
@@ -234,7 +256,7 @@ def test_test_sets_are_told_apart_by_content(add_run, tmp_path, first, second, c
     add_run(2, seed=0, **first)
     add_run(8, seed=1, **second)
     evaluations = with_names(find_results([tmp_path / "runs"])[0])
-    assert [(result.method, result.data) for result in evaluations] == [("RAFT", column) for column in columns]
+    assert [(result.method, result.data) for result in evaluations] == [(RAFT, column) for column in columns]
 
 
 def test_checkpoints_are_passed_over_and_other_tools_files_are_named(add_run, tmp_path, capsys):

@@ -82,6 +82,7 @@ def test_one_seed_or_one_group_gives_no_verdict():
 
 
 SINGLE_ROWS = {str(row): row for row in range(100)}
+RUN = {"validation_rows": 10, "steps": 20, "lr": 0.002}
 
 
 def outcome(n_right, n_valid=0, likelihood=-1.0, tokens=100.0):
@@ -95,7 +96,7 @@ def outcome(n_right, n_valid=0, likelihood=-1.0, tokens=100.0):
 
 def against_sft(raft, groups=SINGLE_ROWS):
     outcomes = {"Untrained": [outcome(10)], "SFT": [outcome(50)] * 2, "RAFT": [raft] * 2}
-    return compare_outcomes(outcomes, ["RAFT"], 4, groups)
+    return compare_outcomes(outcomes, ["RAFT"], 4, groups) | RUN
 
 
 def test_answers_are_paired_by_row_and_those_to_other_rows_are_refused():
@@ -106,6 +107,15 @@ def test_answers_are_paired_by_row_and_those_to_other_rows_are_refused():
         against_sft(replace(same, test=[same.test[1], *same.test[1:]]))
 
 
+@pytest.mark.parametrize(
+    ("n_right", "words"),
+    [((55, 49), "only 2 seeds, and more test rows would do little"), ((52, 52), "more test rows would narrow")],
+)
+def test_the_advice_names_what_makes_the_interval_wide(n_right, words):
+    outcomes = {"Untrained": [outcome(10)], "SFT": [outcome(50)] * 2, "RAFT": list(map(outcome, n_right))}
+    assert words in opening_page(compare_outcomes(outcomes, ["RAFT"], 4, SINGLE_ROWS) | RUN)
+
+
 def ranked(free):
     return replace(free, decode="ranked")
 
@@ -114,7 +124,7 @@ def test_only_answers_that_took_the_same_way_are_set_against_each_other():
     outcomes = {"Untrained": [outcome(10)], "SFT": [ranked(outcome(50))] * 2, "RAFT": [ranked(outcome(80))] * 2}
     results = compare_outcomes(outcomes, ["RAFT"], 4, SINGLE_ROWS)
     assert results["verdict"] == "better" and results["methods"]["Untrained"]["against_sft"] is None
-    page = opening_page(results)
+    page = opening_page(results | RUN)
     assert "| Untrained | free | 0.0% | 10.0% |  |  |  |" in page and "| SFT | ranked |" in page
     assert "in another way: Untrained." in page
 
@@ -148,12 +158,16 @@ def test_the_advice_names_the_more_accurate_method_and_keeps_a_path_as_text(n_ri
     [
         ((30, 6), (80, 5), ["**Worse:", "low has 30.0% right, and SFT 50.0%", "-20.0 points"]),
         ((30, 5), (80, 6), ["**Better:", "+30.0 points", "3.0 times the tokens", "(6 s a run against 2 s)"]),
-        ((50, 5, -1), (80, 5, -2), ["**Can't tell:", "the very same answer", "ends at 0.50"]),
+        (
+            (50, 5, -1),
+            (80, 5, -2),
+            ["**Can't tell:", "the very same answer", "ends at 0.50", "these 20 steps, or a higher rate than 0.002"],
+        ),
     ],
 )
 def test_the_verdict_is_about_the_beta_that_the_validation_rows_chose(low, high, words):
     outcomes = {"Untrained": [outcome(10)], "SFT": [outcome(50)] * 2}
     outcomes |= {"low": [outcome(*low, tokens=300)] * 2, "high": [outcome(*high, tokens=300)] * 2}
-    page = opening_page(compare_outcomes(outcomes, ["low", "high"], 4, SINGLE_ROWS) | {"validation_rows": 10})
+    page = opening_page(compare_outcomes(outcomes, ["low", "high"], 4, SINGLE_ROWS) | RUN)
     assert page.split("\n\n")[1].startswith(words[0])
     assert [each for each in words if each not in page] == []

@@ -72,13 +72,16 @@ def conclude(config: CompareConfig, rows: Rows, jobs: Sequence[Job]) -> Record:
     test = rows.splits["test"]
     groups = {row.id: number for row, number in zip(test, group_numbers(test), strict=True)}
     results = compare_outcomes(_outcomes(config, jobs), candidates, config.batch_size, groups)
-    trained = trained_weights(training_config(config, methods[results["recommended"]], config.seed))
+    run = training_config(config, methods[results["recommended"]], config.seed)
+    trained = trained_weights(run)
     for job in jobs:
         if job.trains:
             RunFolder(job.output).point_to_model(config.model)  # it may have moved since that run
     results["trained"] = str(trained)
     results["training_rows"] = len(rows.splits["train"])
     results["validation_rows"] = len(rows.splits["validation"])
+    results["steps"] = run.in_steps(results["training_rows"]).steps
+    results["lr"] = run.lr
     results["warnings"] = rows.warnings
 
     opening = opening_page(results)

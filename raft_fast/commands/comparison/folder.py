@@ -12,7 +12,7 @@ from raft_fast.commands.comparison.jobs import Job
 from raft_fast.commands.comparison.rows import Rows, StoredSplit
 from raft_fast.commands.comparison.settings import CompareConfig, trained_weights
 from raft_fast.commands.settings import with_actual_precision
-from raft_fast.config import Affects, TrainConfig
+from raft_fast.config import Affects
 from raft_fast.data.canonical import portable_rows
 from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import fingerprint_of_verdicts
@@ -27,10 +27,6 @@ logger = logging.getLogger(__name__)
 
 OUTPUTS = Outputs("compare")
 _SPLITS = "train", "validation", "test"
-_BETAS_DO_NOT_ADD = (
-    "Without --eval-data, several betas hold validation rows out of --data and a single beta does not, so the training "
-    "rows would change. Betas add to a comparison that was begun with --eval-data, or with several betas.\n"
-)
 
 
 class Record(BaseModel):
@@ -77,16 +73,11 @@ def read_record(config: CompareConfig) -> Record | None:
 
 
 def stored_split(config: CompareConfig) -> StoredSplit:
-    ids = [{row["id"] for row in read_lines(config.rows_file(split))} for split in _SPLITS]
-    return StoredSplit(*ids)
+    return {split: {row["id"] for row in read_lines(config.rows_file(split))} for split in _SPLITS}
 
 
 def _checksums(paths: Sequence[Path]) -> dict[str, str]:
     return {path.name: cached_checksum(path)[:16] for path in paths if path.is_file()}
-
-
-def _checksums_of_weights(run: TrainConfig) -> dict[str, str]:
-    return _checksums(sorted(trained_weights(run).glob("*.safetensors")))
 
 
 class ComparisonFolder:
@@ -131,17 +122,12 @@ class ComparisonFolder:
         if self._config.overwrite or not stored.finished:
             return False
         lines = "".join(f"  {change}\n" for change in changes)
-        if self._holds_out_otherwise(stored):
-            lines += _BETAS_DO_NOT_ADD
+        if bool(stored_split(self._config)["validation"]) != bool(self._rows.splits["validation"]):
+            lines += "Only one of the two has validation rows. Without --eval-data, they are taken out of --data.\n"
         raise UserError(
             f"{self._config.output} holds a comparison with other settings or data:\n{lines}"
             "To start anew, choose another --output, or pass --overwrite."
         )
-
-    def _holds_out_otherwise(self, stored: Record) -> bool:
-        if self._config.eval_data or stored.settings["data"] == self._checksums["train"]:
-            return False
-        return bool(stored_split(self._config).validation) != bool(self._rows.splits["validation"])
 
     def claim(self) -> None:
         """Writes the record and the rows, and deletes a stale report."""
@@ -169,7 +155,7 @@ class ComparisonFolder:
         """Returns what the job depends on beyond the shared settings, and the checksums of its output files."""
         found: dict[str, Any] = {"rows": self._checksums[job.split]}
         if job.run:
-            found["weights"] = _checksums_of_weights(job.run)
+            found["weights"] = _checksums(sorted(trained_weights(job.run).glob("*.safetensors")))
         if job.run and job.trains:
             found["beta"] = job.run.objective_beta
             found["files"] = _checksums([job.output / "metrics.jsonl"])

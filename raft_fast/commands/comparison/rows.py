@@ -1,9 +1,9 @@
 """Reads a comparison's rows, and splits them: for training, for validation, and for the test."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task, TemplateOptions
@@ -22,7 +22,10 @@ from raft_fast.objectives import OBJECTIVES
 if TYPE_CHECKING:
     from raft_fast.batch.tokenize import SequenceEncoder
 
-_ONE_BETA = "give other rows as --eval-data, or one beta as --betas"
+_NEED_FOR_VALIDATION = "only several betas, and --eval-every, need them"
+
+# {split: the row ids in rows/} of a comparison that an earlier release began, whose splitter was a different one
+StoredSplit = Mapping[str, Container[str]]
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,6 @@ class Rows:
     splits: dict[str, list[Example]]  # "train", "validation" and "test"
     warnings: list[str]
     encoder: "SequenceEncoder"  # it holds the task of all three
-
-
-class StoredSplit(NamedTuple):
-    """The row ids in rows/ of a comparison that an earlier release began, whose splitter was a different one."""
-
-    train: Container[str]
-    validation: Container[str]
-    test: Container[str]
 
 
 def _read(config: CompareConfig, fit: ModelFit, task: Task | None) -> Splits:
@@ -81,10 +76,10 @@ def _split(given: Splits, config: CompareConfig, validates: bool) -> Splits:
     remedies = []
     if validates and not given.validation:
         n_validation = max(round(config.validation_share * len(given.train)), 1)
-        remedies.append(f"to choose beta, {_ONE_BETA}")
+        remedies.append(f"give validation rows as --eval-data ({_NEED_FOR_VALIDATION})")
     if not given.test:
         n_test = max(round(config.test_share * len(given.train)), 1)
-        remedies.append("to test, give other rows as --test-data")
+        remedies.append("give test rows as --test-data")
     if not remedies:
         return given
     try:
@@ -105,11 +100,11 @@ def _with_stored_split(given: Splits, config: CompareConfig, stored: StoredSplit
 
     splits = Splits([], list(given.validation), list(given.test))
     for row, was_trained_on in zip(given.train, were_trained_on, strict=True):
-        if row.id in stored.train:
+        if row.id in stored["train"]:
             splits.train.append(row)
-        elif holds_out_validation and (row.id in stored.validation or prompt_key(row) in tested):
+        elif holds_out_validation and (row.id in stored["validation"] or prompt_key(row) in tested):
             splits.validation.append(row)
-        elif holds_out_test and (row.id in stored.test or was_trained_on):
+        elif holds_out_test and (row.id in stored["test"] or was_trained_on):
             splits.test.append(row)
         else:
             splits.train.append(row)
@@ -120,13 +115,17 @@ def _with_stored_split(given: Splits, config: CompareConfig, stored: StoredSplit
 
 def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[str]) -> list[Example]:
     """Returns the rows that every method trains on, and adds a warning about those without a pair."""
+    remedy = "`raft-fast sample --fill-pairs` adds pairs"
+    if config.filled_traces == "drop":
+        remedy = "--filled-traces drop has left out any that `sample` filled in"
+    elif any(row.filled_traces for row in rows):
+        remedy = "a better teacher may give more pairs"
     paired = [row for row in rows if row.has_pair]
     if not paired:
-        raise UserError("no training row has a right and a wrong trace; add them with `raft-fast sample --fill-pairs`")
+        raise UserError(f"no training row has a right and a wrong trace; {remedy}")
     if len(paired) == len(rows):
         return rows
     lacking = f"{len(rows) - len(paired)} of {len(rows)} training rows lack a pair"
-    remedy = "sample --fill-pairs adds pairs"
     if config.unpaired == "drop":
         lost = lost_classes(rows, paired)
         classes = f", nor on the classes {describe_classes(lost)}" if lost else ""
@@ -135,8 +134,7 @@ def _trained_by_all(rows: list[Example], config: CompareConfig, warnings: list[s
     for method in methods_of(config):
         if OBJECTIVES[method.objective].required_traces(config.unpaired):
             raise UserError(
-                f"{lacking}, which {method.title} needs; pass --unpaired drop to leave them out for all methods. "
-                f"Otherwise, {remedy}"
+                f"{lacking}, which {method.title} needs; pass --unpaired drop to leave them out for all methods"
             )
     warnings.append(f"{lacking}, so RAFT trains on them as SFT does; {remedy}.")
     return rows
@@ -156,7 +154,7 @@ def _without_leaks(splits: Splits, config: CompareConfig, warnings: list[str]) -
 
     validation = without_prompts_of(splits.validation, splits.test + splits.train)
     if config.needs_validation and not validation:
-        raise UserError(f"every validation row is a test row or a training row, which can't choose beta; {_ONE_BETA}")
+        raise UserError(f"every validation row is a test row or a training row; give others ({_NEED_FOR_VALIDATION})")
     n_shared = len(splits.validation) - len(validation)
     if n_shared:
         count = f"{n_shared} of {len(splits.validation)} validation rows"

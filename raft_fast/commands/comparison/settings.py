@@ -25,9 +25,7 @@ class CompareConfig(TrainConfig):
     """
 
     not_from_recipe: ClassVar[tuple[str, ...]] = ("beta", "output")  # a recipe is of one run
-    affects = (
-        Affects.NOTHING
-    )  # its own settings say which jobs there are and which rows they get; each job has a record
+    affects = Affects.NOTHING  # its own settings only choose the jobs and their rows, and each job has a record
 
     output: Path = Path("runs/compare")
     """The folder for the report, the rows and the runs. If it holds this comparison, only what is missing is done."""
