@@ -139,8 +139,8 @@ def with_names(results: Sequence[Result]) -> list[Result]:
             named += [_with_settings(result, names, data_names) for result in cell]
 
     for set_apart in (_with_content, _with_folders):
-        cells = grouped(named, lambda result: (result.method, result.data)).values()
+        by_name = grouped(named, lambda result: (result.method, result.data))
         named = []
-        for cell in cells:
+        for cell in by_name.values():
             named += set_apart(cell)
     return sorted(named, key=_place)

@@ -107,7 +107,7 @@ def method_settings(recipe: TrainConfig | None) -> dict[str, Any]:
         left_out.add("unpaired")
     if recipe.adapter or recipe.full_fine_tuning:
         left_out.update(["lora_rank", "lora_alpha"])
-    every = portable_settings(recipe) | {"beta": recipe.objective_beta}
+    every = portable_settings(recipe)  # with the objective's usual beta, if none was given
     every["data"] = _as_one(every["data"])
     names = ["beta", *recipe.affecting(Affects.MODEL | Affects.TRAINING | Affects.ROWS)]
     return {name: every[name] for name in names if name not in left_out}
