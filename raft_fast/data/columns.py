@@ -131,7 +131,7 @@ def _column_of(free: list[str], mapping: dict[str, str], classes: tuple[str, ...
         found["reference"] = ""
     if "answer" not in mapping and not any(found[field] for field in ("answer", "reference", "solution")):
         found["reference"] = labels[0] if labels else ""  # for a conversation that turns out to have no reply
-        if not found["question"]:
+        if not (found["question"] or may_have_reply):
             found["answer"] = next((name for name in _TOPICS if name in free), "")
     return {field: column for field, column in found.items() if column}
 

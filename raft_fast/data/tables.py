@@ -92,7 +92,7 @@ def _other_header(rows: Rows, width: int, options: FileOptions) -> Header:
     """The first row below any title, if it has one known column; or a known name alone. Else columns are numbered."""
     start = next((index for index, row in enumerate(rows) if len(row) >= min(width, 2)), None)
     if start is not None and _n_known(rows[start], options) and could_be_header(rows[start:]):
-        return _header_at(start + 1, rows[start])
+        return _header_at(start + 1, rows[start])._replace(remark=f"line {start + 1} is read as the header")
     for line, row in enumerate(rows[:_HEADER_WITHIN], 1):
         if len(row) == 1 and _n_known(row, options) and not options.has_positions:
             return _header_at(line, row)

@@ -452,3 +452,7 @@ def test_a_quote_in_a_tsv_file_is_text_where_it_quotes_no_cell(read):
     rows = read(content, "a.tsv", question="Which?")
     assert [row.question.removesuffix("\n\nWhich?") for row in rows] == [*texts, "Two\nlines."]
     assert rows[3].source.endswith("a.tsv:5")
+
+
+def test_a_topic_beside_a_pair_is_not_its_answer(read):
+    assert read([{"text": "Why?", "topic": "sky", "chosen": "So.", "rejected": "No."}])[0].answer == "So."
