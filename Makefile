@@ -23,10 +23,10 @@ demo: install
 	.venv/bin/deepspeed launch/train.py
 
 test: install
-	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadfile -m "not slow"
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadgroup -m "not slow"
 
 test-all: install
-	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n 2 --dist loadgroup
 
 lint: install
 	.venv/bin/ruff check .

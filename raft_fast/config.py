@@ -5,6 +5,7 @@ Each section declares what its settings affect, and a setting that differs from 
 """
 
 import enum
+import functools
 import inspect
 import math
 import os
@@ -50,6 +51,7 @@ class Settings(pydantic.BaseModel):
     affects: ClassVar[Affects]
 
     @classmethod
+    @functools.cache
     def section_of(cls, name: str) -> type["Settings"]:
         """Returns the class that first declares that setting."""
         return next(section for section in reversed(cls.__mro__) if name in inspect.get_annotations(section))

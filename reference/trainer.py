@@ -52,9 +52,16 @@ class PlainRaft:
         self.model, self.processor = model, processor
         self.rows = [json.loads(line) for line in data.read_text().splitlines()]
         self.folder = data.parent
+        self._inputs = {}
         self.trained = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
 
     def inputs(self, row, question, reply=None):
+        key = json.dumps([row, question, reply])
+        if key not in self._inputs:
+            self._inputs[key] = self._process(row, question, reply)
+        return self._inputs[key].copy()
+
+    def _process(self, row, question, reply):
         has_vision = hasattr(self.processor, "image_processor")
         images = [Image.open(self.folder / name) for name in row.get("images", [])]
 

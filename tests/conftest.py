@@ -3,12 +3,14 @@ import gc
 import json
 import logging
 import os
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+gc.set_threshold(200_000)  # new objects between collections. Python's 700 suits a far smaller heap
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
     from tests.interpreter import speed_up_the_interpreter
@@ -21,11 +23,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@functools.cache
+def group_of(path):
+    """A file's tests share a worker and its fixtures. So do all files that launch runs, for their one fork server."""
+    return "launches" if re.search("victims|launch_warm|launch\\(", path.read_text()) else path.stem
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    has_gpu = torch.cuda.is_available()
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item.path)))
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shortcuts():
+    from tests.shortcuts import take_shortcuts
+
+    take_shortcuts()
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 
@@ -22,6 +23,7 @@ from raft_fast.model.vision import ImageFeatures
 from raft_fast.training import loop
 from tests.interpreter import speed_up_the_interpreter
 
+OWN_SETTINGS = "plan", "begun_with", "counts_gathers", "validates_first"
 seen, case, tried_models = {}, {}, set()
 
 
@@ -66,6 +68,15 @@ def _(run, features, model, pixels, device):
     return run(features, model, pixels, device)
 
 
+@watch(loop, "train")
+def _(train, engine, encoder, examples, config, checkpointer, log, validation, *rest):
+    """The tests read the last validation. One before the first step matters only for the order of DeepSpeed's calls."""
+    if "validates_first" not in case:
+        is_due = validation.is_due
+        validation = SimpleNamespace(is_due=lambda step: step > 0 and is_due(step), run=validation.run)
+    return train(engine, encoder, examples, config, checkpointer, log, validation, *rest)
+
+
 class Gathers(torch.utils._python_dispatch.TorchDispatchMode):
     elements = 0
 
@@ -97,11 +108,9 @@ def main(cases):
         for settings in cases:
             gc.freeze()  # DeepSpeed collects garbage several times as it starts
             case.clear()
-            case.update(
-                {name: settings.pop(name) for name in ("plan", "begun_with", "counts_gathers") if name in settings}
-            )
+            case.update({name: settings.pop(name) for name in OWN_SETTINGS if name in settings})
             if "begun_with" in case:  # all but the last step, in another way
-                config = TrainConfig(**settings | case["begun_with"], save_every=1)
+                config = TrainConfig(**settings | case["begun_with"], save_every=2, startup_check=False)
                 with contextlib.suppress(Interruption):
                     train(config, read_inputs(config), ranks)
                 del case["begun_with"]

@@ -88,7 +88,7 @@ def runs(tiny_model, tmp_path_factory):
         data = tiny.write_rows(folder, tiny.rows(images))
         paths = {"model": str(model), "adapter": adapter, "data": data, "eval_data": data, "output": folder / "out"}
         fixed = {"batch_size": len(images), "unpaired": "keep", "precision": "float32"}
-        fixed |= {"max_new_tokens": 4, "generation_batch_size": 2}
+        fixed |= {"max_new_tokens": 3, "generation_batch_size": 2}
         settings[name] = paths | fixed | RECIPE | method | execution
     for name, change in UNCOMPARED.items():
         brief = {"output": tmp_path_factory.mktemp("out"), "eval_data": None, "startup_check": False}
@@ -101,6 +101,8 @@ def runs(tiny_model, tmp_path_factory):
     settings["full, unbroken"] |= brief | {"output": tmp_path_factory.mktemp("out")}
     for name in ("whole weights", "full, unbroken", "deep"):
         settings[name]["counts_gathers"] = True
+    for name in ("whole weights", "one rank has an image", "another model", "all offloaded", "full, frozen tower"):
+        settings[name]["validates_first"] = True
     for name, shard in (("replicated evaluation", False), ("sharded evaluation", True)):
         shared = {key: value for key, value in settings["many images"].items() if key in EvalConfig.model_fields}
         settings[name] = shared | {"shard": shard, "output": tmp_path_factory.mktemp("out")}
@@ -144,10 +146,11 @@ def test_two_ranks_follow_one_plain_process(runs, name):
     assert relative_error(*moved) < 1e-3  # of how far the weights moved, not of their size
 
     held_out = read_lines(run["output"] / "validation_metrics.jsonl")[-1]
-    sft, _, rda = plain.terms()
+    with torch.no_grad():
+        sft, _, rda = plain.terms()
     assert (held_out["sft_loss"], held_out["rda"]) == pytest.approx((sft.item(), rda), rel=1e-4)
     generated = [row["output"] for row in read_lines(run["output"] / "predictions/step-3.jsonl")]
-    assert generated == [plain.generate(row, row["question"], 4)[0] for row in plain.rows]
+    assert generated == [plain.generate(row, row["question"], 3)[0] for row in plain.rows]
 
 
 def test_the_model_is_sharded_as_it_loads(runs):
@@ -226,7 +229,7 @@ def test_two_ranks_evaluate_as_one_plain_process(runs, name):
         read_lines(run["output"] / "predictions.jsonl"),
     )
     for row, prediction in zip(plain.rows, predictions, strict=True):
-        assert (prediction["id"], prediction["output"]) == (row["id"], plain.generate(row, row["question"], 4)[0])
+        assert (prediction["id"], prediction["output"]) == (row["id"], plain.generate(row, row["question"], 3)[0])
         expected = plain.logprobs(row, row["question"], row["answer"]).sum().item()
         assert prediction["answer_logprob"] == pytest.approx(expected, rel=1e-4)
 

@@ -1,5 +1,7 @@
 """Values and gradients of `token_logprobs`."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -16,6 +18,10 @@ from tests.kernels.problems import (
     problem,
     skip_what_the_interpreter_cannot_do,
 )
+
+# Two tiles each way, with few rows: the interpreter takes its time for each.
+small_problem = partial(problem, rows=19)
+assert_matches_in_small_tiles = partial(assert_matches_float64, scratch_bytes=1)
 
 
 @settings(max_examples=15)
@@ -60,20 +66,20 @@ def test_half_precision_errs_no_more_than_eager(backend, dtype, master_dtype, sp
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_nearly_certain_target_keeps_its_digits(backend, dtype, miss, spread):
     skip_what_the_interpreter_cannot_do(backend, dtype)
-    hidden, weight, targets = problem(spread=spread, dtype=dtype)
+    hidden, weight, targets = small_problem(spread=spread, dtype=dtype)
     hidden[:, 0], weight[:, 0], weight[200] = 0, 0, torch.eye(24)[0]  # the first feature now sets token 200's logit
     hidden[:, 0] = (hidden.float() @ weight.float().T).logsumexp(1) - torch.tensor(miss).log()
     tolerance = max(2e-5, torch.finfo(dtype).eps)
-    assert_matches_float64(backend, hidden, weight, targets.fill_(200), tolerance=tolerance)
+    assert_matches_in_small_tiles(backend, hidden, weight, targets.fill_(200), tolerance=tolerance)
 
 
 @flat_and_peaked
 @pytest.mark.parametrize("best", [0, 150, 300])
 def test_a_target_hundreds_of_nats_below_the_best_logit(backend, best, spread):
-    hidden, weight, targets = problem(spread=spread)
+    hidden, weight, targets = small_problem(spread=spread)
     bias = torch.zeros(len(weight), device=DEVICE)
     bias[best] = 400.0
-    assert_matches_float64(backend, hidden, weight, targets, bias)
+    assert_matches_in_small_tiles(backend, hidden, weight, targets, bias)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -85,20 +91,20 @@ def test_logits_that_rise_along_the_vocabulary_keep_moving_the_shift(backend, dt
 
 @flat_and_peaked
 def test_the_unfilled_end_of_the_last_tile_adds_nothing(backend, spread):
-    hidden, weight, targets = problem(vocabulary=257, spread=spread)
-    assert_matches_float64(backend, hidden, weight, targets, torch.full((257,), -120.0, device=DEVICE))
+    hidden, weight, targets = small_problem(vocabulary=257, spread=spread)
+    assert_matches_in_small_tiles(backend, hidden, weight, targets, torch.full((257,), -120.0, device=DEVICE))
 
 
 @flat_and_peaked
 def test_a_logit_scale_and_a_soft_cap_are_honoured(backend, spread):
-    assert_matches_float64(backend, *problem(spread=spread), logit_scale=2.5, softcap=5.0)
+    assert_matches_in_small_tiles(backend, *small_problem(spread=spread), logit_scale=2.5, softcap=5.0)
 
 
 def test_tokens_banned_by_an_infinite_bias(backend):
-    hidden, weight, targets = problem()
+    hidden, weight, targets = small_problem()
     bias = torch.zeros(len(weight), device=DEVICE)
     bias[:270] = -torch.inf
-    assert_matches_float64(backend, hidden, weight, targets.clamp(min=270), bias)
+    assert_matches_in_small_tiles(backend, hidden, weight, targets.clamp(min=270), bias)
 
 
 @flat_and_peaked

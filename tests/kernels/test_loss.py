@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from raft_kernels import FusedLinearRAFTLoss, raft_loss
@@ -39,8 +39,9 @@ example_lengths = st.tuples(st.integers(2, 9), *[st.sampled_from([0, 1, 7, 30])]
     reward=st.sampled_from(["log_odds", "mean_logprob"]),
     spread=st.sampled_from([FLAT, 2.0, PEAKED]),
 )
+@example(examples=[(3, 270, 5)], beta=2.0, reward="log_odds", spread=2.0)  # longer than the kernels' block of tokens
 def test_the_loss_is_equation_10(backend, examples, beta, reward, spread):
-    lengths = [3, 270, 5] + [length for example in examples for length in example]
+    lengths = [3, 9, 5] + [length for three in examples for length in three]
     hidden, weight, targets, cu_seqlens = packed(lengths, spread)
     targets[::5] = -100
     output = raft_loss(hidden, weight, targets, cu_seqlens, beta=beta, reward=reward, backend=backend)

@@ -38,42 +38,56 @@ CASES = [(f, n) for f in MAIN_FAMILIES for n in (IMAGES if f in tiny.VISION_FAMI
 N_LINEARS = {"phi3": 4, "qwen3_vl_moe": 4}  # in a layer, where it is not 7
 
 
-def build(folders, data, dtype=torch.float32, kernels=None, device="cpu", checkpointed=0, **settings):
+def batch_and_objective(model, data, **settings):
     examples = read_examples(data)
-    config = TrainConfig(model=str(folders[0]), adapter=folders[1], batch_size=len(examples), **settings)
-    family = load_family(config.model, config.max_image_tokens)
-    model = PackedModel(
-        adapt(load_stock_model(family, dtype, config.quantize), config.adapter, config),
-        family,
-        kernels or Kernels(),
-        2**20,
-    )
-    recompute(layers_of(model.stock.get_decoder())[:checkpointed], model.patches)
-    encoder = SequenceEncoder(family, Task.of(config))
+    config = TrainConfig(batch_size=len(examples), **settings)
+    encoder = SequenceEncoder(model.family, Task.of(config))
     sequences = [sequence for example in examples for sequence in encoder.drawn(draw_traces(example, 0))]
     batch = pack(sequences, config.sharing)
-    batch = replace(batch, pixels=model.images and load_pixels(family, batch.images))
+    batch = replace(batch, pixels=model.images and load_pixels(model.family, batch.images))
 
     def objective(logprobs, cu_seqlens):
         return batch_loss(
             Scores(logprobs, cu_seqlens, logprobs.new_zeros(len(examples), 3), model.kernels.loss), config, 0
         )
 
+    return batch, objective
+
+
+def build(folders, data, dtype=torch.float32, kernels=None, device="cpu", checkpointed=0, **settings):
+    config = TrainConfig(model=str(folders[0]), adapter=folders[1], **settings)
+    family = load_family(config.model, config.max_image_tokens)
+    adapted = adapt(load_stock_model(family, dtype, config.quantize), config.adapter, config)
+    model = PackedModel(adapted, family, kernels or Kernels(), 2**20)
+    recompute(layers_of(model.stock.get_decoder())[:checkpointed], model.patches)
+    batch, objective = batch_and_objective(model, data, **settings)
     return model.to(device).train(), batch.to(device), objective
 
 
-def fast_step(*arguments, **options):
-    model, batch, objective = build(*arguments, **options)
+def step_of(model, batch, objective):
+    model.zero_grad()
     loss, _ = objective(model(batch), batch.cu_seqlens)
     loss.backward()
     return loss, {name: value.grad for name, value in model.adapted.named_parameters() if value.requires_grad}
 
 
+def fast_step(*arguments, **options):
+    return step_of(*build(*arguments, **options))
+
+
+_plain_terms = {}  # by model, rows and dtype: the SFT term and the reasoning term, each with its gradients
+
+
 def plain_step(folders, data, beta, dtype=torch.float32):
-    plain = PlainRaft(*folders, data, dtype)
-    sft, reasoning, _ = plain.terms()
-    (sft + beta * reasoning).backward()
-    return sft + beta * reasoning, {name: value.grad for name, value in plain.trained.items()}
+    key = folders, data.read_text(), dtype
+    if key not in _plain_terms:
+        plain = PlainRaft(*folders, data, dtype)
+        _plain_terms[key] = []
+        for term in plain.terms()[:2]:
+            gradients = torch.autograd.grad(term, list(plain.trained.values()))
+            _plain_terms[key].append((term.detach(), dict(zip(plain.trained, gradients, strict=True))))
+    (sft, of_sft), (reasoning, of_reasoning) = _plain_terms[key]
+    return sft + beta * reasoning, {name: of_sft[name] + beta * of_reasoning[name] for name in of_sft}
 
 
 def assert_same_step(fast, plain, n_trained=2 * 7 * 2):  # layers, linear layers in each, matrices
@@ -84,15 +98,16 @@ def assert_same_step(fast, plain, n_trained=2 * 7 * 2):  # layers, linear layers
         assert relative_error(fast[1][name], gradient) < 1e-4, name
 
 
-# At the paper's beta the reasoning term is under the tolerance, so a large one shows it too.
-@pytest.mark.parametrize("beta", [1e-3, 30.0])
 @pytest.mark.parametrize(("family", "n_images"), CASES)
-def test_loss_and_every_gradient_match_at_each_level_of_sharing(tiny_model, tmp_path, family, n_images, beta):
-    data = tiny.write_rows(tmp_path, tiny.rows(IMAGES[n_images]))
-    plain = plain_step(tiny_model(family), data, beta)
-    for sharing in ("all", "pair", "none"):
-        fast = fast_step(tiny_model(family), data, beta=beta, sharing=sharing, checkpointed=int(beta > 1))
-        assert_same_step(fast, plain, 2 * N_LINEARS.get(family, 7) * 2)
+def test_loss_and_every_gradient_match_at_each_level_of_sharing(tiny_model, tmp_path, family, n_images):
+    """At the paper's beta the reasoning term is under the tolerance, so a large one shows it too."""
+    data, folders = tiny.write_rows(tmp_path, tiny.rows(IMAGES[n_images])), tiny_model(family)
+    model, _, _ = build(folders, data)
+    for beta, checkpointed in ((1e-3, 0), (30.0, 1)):
+        recompute(layers_of(model.stock.get_decoder())[:checkpointed], model.patches)
+        for sharing in ("all", "pair", "none"):
+            fast = step_of(model, *batch_and_objective(model, data, beta=beta, sharing=sharing))
+            assert_same_step(fast, plain_step(folders, data, beta), 2 * N_LINEARS.get(family, 7) * 2)
 
 
 @pytest.mark.parametrize("family", [*MAIN_FAMILIES, *N_LINEARS])

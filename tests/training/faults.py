@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from raft_fast.engine import launcher
 from raft_fast.store import checkpoints
 
 NOT_PERMITTED = 77
@@ -79,6 +80,7 @@ def signal_other_rank(number):
 
 def kill_other_rank_and_hang():
     """NCCL, unlike gloo, goes on waiting for a dead rank."""
+    launcher._PARTING_SECONDS = 0.1
     signal_other_rank(signal.SIGKILL)
     time.sleep(600)
 

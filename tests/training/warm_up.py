@@ -5,11 +5,14 @@ import os
 from contextlib import suppress
 from importlib import import_module
 
+gc.set_threshold(200_000)  # as in conftest.py
 os.environ |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
 os.environ["HF_HUB_OFFLINE"] = "1"
+import_module("tests.shortcuts").take_shortcuts()
 for module in (
     "raft_fast.training.loop",
     "raft_fast.commands.train",
+    "raft_fast.commands.eval",
     "raft_fast.engine.start",
     "raft_fast.evaluation.predictions",
     "raft_fast.store.checkpoints",
@@ -27,8 +30,17 @@ for module in (
     "tests.training.faults",
 ):
     import_module(module)
-with suppress(ImportError):
-    import_module("bitsandbytes")  # peft imports it if it is there
+# peft and DeepSpeed import these as a run starts, in the releases that have them.
+for module in (
+    "bitsandbytes",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.module_inject.auto_ep_config",
+    "deepspeed.module_inject.auto_ep_layer",
+):
+    with suppress(ImportError):
+        import_module(module)
+import_module("deepspeed.utils.nvtx").enable_nvtx = False  # marks for NVIDIA's profiler
 import_module("raft_fast.families").packed_families()
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("qwen2")
 import_module("raft_fast.cli").parse("train", [])
