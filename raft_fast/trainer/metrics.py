@@ -1,6 +1,6 @@
-"""The loss, its two terms and the RDA, summed over batches and ranks."""
+"""The loss, its two terms and the RDA, over many batches and all ranks."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,56 +9,39 @@ from raft_fast.config import ObjectiveConfig
 from raft_fast.objectives import imitation_divisor, preference_weight
 
 
-def _named(sft: float, reasoning: float, n_preferred: float, n_pairs: float) -> dict[str, float]:
-    metrics = {"sft_loss": sft, "reasoning_loss": reasoning}
-    if n_pairs:
-        metrics["rda"] = n_preferred / n_pairs
-    return metrics
+class Size(NamedTuple):
+    """Of one batch, or of a step: all its accumulated batches on all ranks."""
+
+    n_examples: int
+    n_imitated_tokens: int
+    n_batches: int = 1
 
 
-class TrainingMetrics:
-    """The means over the steps since the last log line, as `Trainer`'s own loss is."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._sums = torch.zeros(5, device=device)
-        self._n_steps = 0
-
-    def count_step(self) -> None:
-        self._n_steps += 1
-
-    def add(self, sums: Tensor) -> None:
-        """Takes `batch_loss`'s sums, whose terms are a batch's shares of its step's."""
-        self._sums += sums
-
-    def result(self, accelerator: Any) -> dict[str, float]:
-        """All ranks must call it."""
-        if not self._n_steps:
-            return {}
-        _, sft, reasoning, n_preferred, n_pairs = accelerator.reduce(self._sums, "sum").tolist()
-        return _named(sft / self._n_steps, reasoning / self._n_steps, n_preferred, n_pairs)
-
-
-class EvaluationMetrics:
-    """The metrics that the whole dataset would have as one batch."""
+class Metrics:
+    """Gives the metrics that the added batches would have as one batch."""
 
     def __init__(self, config: ObjectiveConfig, device: torch.device) -> None:
         self._config = config
-        self._sums = torch.zeros(6, device=device)
+        self._totals = torch.zeros(6, device=device)
 
-    def add(self, sums: Tensor, n_examples: int, n_tokens: int) -> None:
-        """Takes `batch_loss`'s sums, whose terms are means over a batch of so many examples and imitated tokens."""
+    def add(self, sums: Tensor, batch: Size, step: Size) -> None:
+        """Takes a batch's sums from `batch_loss`, which has divided both terms by the size of the `step`."""
         _, sft, reasoning, n_preferred, n_pairs = sums
-        sft_count = imitation_divisor(self._config, n_examples, n_tokens)
-        self._sums[:4] += torch.stack([sft * sft_count, reasoning * n_examples, n_preferred, n_pairs])
-        self._sums[4] += sft_count
-        self._sums[5] += n_examples
+        sft = sft * imitation_divisor(self._config, step.n_examples, step.n_imitated_tokens)
+        self._totals[:4] += torch.stack([sft, reasoning * step.n_examples, n_preferred, n_pairs])
+        self._totals[4] += imitation_divisor(self._config, batch.n_examples, batch.n_imitated_tokens)
+        self._totals[5] += batch.n_examples
 
-    def result(self, accelerator: Any) -> tuple[dict[str, float], int]:
-        """Returns the metrics and the number of examples. All ranks must call it."""
-        sft, reasoning, n_preferred, n_pairs, sft_count, n_examples = accelerator.reduce(self._sums, "sum").tolist()
+    def take(self, accelerator: Any) -> tuple[dict[str, float], int]:
+        """Returns the metrics and the number of examples, and starts anew. All ranks must call it."""
+        sft, reasoning, n_preferred, n_pairs, sft_count, n_examples = accelerator.reduce(self._totals, "sum").tolist()
+        self._totals.zero_()
         if not n_examples:
             return {}, 0
         sft /= max(sft_count, 1)
         reasoning /= n_examples
         loss = sft + preference_weight(self._config) * reasoning
-        return {"loss": loss} | _named(sft, reasoning, n_preferred, n_pairs), int(n_examples)
+        metrics = {"loss": loss, "sft_loss": sft, "reasoning_loss": reasoning}
+        if n_pairs:
+            metrics["rda"] = n_preferred / n_pairs
+        return metrics, int(n_examples)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,21 +29,13 @@ from raft_fast.store import recipes
 from raft_fast.store.trained import training_recipe
 from raft_fast.trainer import refusals, saving
 from raft_fast.trainer.collator import SETTINGS, RAFTCollator, data_loader
-from raft_fast.trainer.metrics import EvaluationMetrics, TrainingMetrics
+from raft_fast.trainer.metrics import Metrics, Size
 from raft_fast.trainer.reading import Source, Stream, chunks_of, is_examples, read_sources, with_fixed_pair
 
 
-class _StepSize(NamedTuple):
-    """Over all accumulated batches and all ranks."""
-
-    n_examples: int
-    n_imitated_tokens: int
-    n_batches: int
-
-
-def _own_size(batch: dict[str, Any]) -> _StepSize:
+def _size_of(batch: dict[str, Any]) -> Size:
     counts = batch["imitated_tokens"]
-    return _StepSize(len(counts), int(counts.sum()), 1)
+    return Size(len(counts), int(counts.sum()))
 
 
 class _CountEpochs(TrainerCallback):
@@ -136,8 +128,8 @@ class RAFTTrainer(Trainer):
             refusals.refuse_unscaled_float16(self)
         self.model_accepts_loss_kwargs = False
         self.add_callback(_CountEpochs(data_collator))
-        self._training_metrics = TrainingMetrics(args.device)
-        self._evaluation_metrics = EvaluationMetrics(data_collator.config, args.device)
+        self._training_metrics = Metrics(data_collator.config, args.device)
+        self._evaluation_metrics = Metrics(data_collator.config, args.device)
         self._choose_kernels(checked_rows)
 
     def _read(self, train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any, list[Example]]:
@@ -190,7 +182,7 @@ class RAFTTrainer(Trainer):
         if self.model_wrapped is self.model and self.args.world_size > 1:
             # An earlier `evaluate` leaves this mark, with which the model would train without DDP, each rank alone.
             self.model._is_accelerate_prepared = False
-        self._training_metrics = TrainingMetrics(self.args.device)
+        self._training_metrics = Metrics(self._collator.config, self.args.device)
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
     def _go_on_as_trained(self, checkpoint: Path) -> None:
@@ -249,13 +241,12 @@ class RAFTTrainer(Trainer):
         n_examples = n_tokens = 0
         for batch in batches:
             if not batch.get("is_padding"):
-                own = _own_size(batch)
+                own = _size_of(batch)
                 n_examples += own.n_examples
                 n_tokens += own.n_imitated_tokens
         totals = self.accelerator.reduce(torch.tensor([n_examples, n_tokens], device=self.args.device), "sum")
         n_examples, n_tokens = totals.tolist()
-        step = _StepSize(n_examples, n_tokens, len(batches) * self.accelerator.num_processes)
-        self._training_metrics.count_step()
+        step = Size(n_examples, n_tokens, len(batches) * self.accelerator.num_processes)
         return [batch | {"step": tuple(step)} for batch in batches], None
 
     @contextmanager
@@ -272,7 +263,7 @@ class RAFTTrainer(Trainer):
             patches.set(self.model, "forward", forward)
             yield
 
-    def _batch_loss(self, model: Any, batch: dict[str, Any], step: _StepSize) -> tuple[Tensor, Tensor]:
+    def _batch_loss(self, model: Any, batch: dict[str, Any], step: Size) -> tuple[Tensor, Tensor]:
         """Returns `batch_loss`: the batch's share of the step's loss, and its sums for the metrics."""
         packed = batch["packed"].to(self.args.device)
         autocast = self.accelerator.autocast() if self._autocasts else nullcontext()
@@ -287,12 +278,12 @@ class RAFTTrainer(Trainer):
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """Returns a loss whose mean over a step's batches and ranks is the step's."""
-        step = _StepSize(*inputs["step"]) if "step" in inputs else _own_size(inputs)
+        step = Size(*inputs["step"]) if "step" in inputs else _size_of(inputs)
         loss, sums = self._batch_loss(model, inputs, step)
         if inputs.get("is_padding"):
             loss = loss * 0
         elif "step" in inputs:
-            self._training_metrics.add(sums)
+            self._training_metrics.add(sums, _size_of(inputs), step)
         loss = loss * step.n_batches
         return (loss, {}) if return_outputs else loss
 
@@ -301,18 +292,18 @@ class RAFTTrainer(Trainer):
             return super().training_step(*arguments, **keywords)
 
     def log(self, logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
-        """Adds the two terms and the RDA beside the training loss."""
+        """Adds the two terms and the RDA since the last line beside `Trainer`'s own loss."""
         if "loss" in logs:
-            logs.update(self._training_metrics.result(self.accelerator))
-            self._training_metrics = TrainingMetrics(self.args.device)
+            metrics, _ = self._training_metrics.take(self.accelerator)
+            logs.update(metrics | logs)
         super().log(logs, *arguments, **keywords)
 
     @torch.no_grad()
     def prediction_step(self, model: Any, inputs: dict[str, Any], *_: Any, **__: Any) -> tuple[Tensor, None, None]:
-        size = _own_size(inputs)
+        size = _size_of(inputs)
         loss, sums = self._batch_loss(model, inputs, size)
         if not inputs.get("is_padding"):
-            self._evaluation_metrics.add(sums, size.n_examples, size.n_imitated_tokens)
+            self._evaluation_metrics.add(sums, size, size)
         return loss, None, None
 
     def evaluation_loop(
@@ -324,9 +315,9 @@ class RAFTTrainer(Trainer):
         metric_key_prefix: str = "eval",
     ) -> Any:
         """Replaces `Trainer`'s loss, a mean of the batches' means, with that of the whole dataset."""
-        self._evaluation_metrics = EvaluationMetrics(self._collator.config, self.args.device)
+        self._evaluation_metrics = Metrics(self._collator.config, self.args.device)
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        metrics, n_examples = self._evaluation_metrics.result(self.accelerator)
+        metrics, n_examples = self._evaluation_metrics.take(self.accelerator)
         for name, value in metrics.items():
             output.metrics[f"{metric_key_prefix}_{name}"] = value
         return output._replace(num_samples=n_examples)
