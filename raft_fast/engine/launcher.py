@@ -80,37 +80,29 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
                 signal.signal(number, handler)
 
 
-def end_with_launcher() -> None:
-    """Sends this rank a SIGTERM once its launcher is gone. `kill` ends `deepspeed` alone, and ranks would train on."""
-    if not local_ranks():
-        return
-    parent = psutil.Process(os.getppid())
-    grandparent = parent.parent()
-    deepspeed_pid = None
-    with suppress(psutil.Error):
-        if grandparent and "deepspeed" in " ".join(grandparent.cmdline()):
-            deepspeed_pid = grandparent.pid
-
-    def is_launcher_alive() -> bool:
-        """A process whose parent has ended gets another parent."""
-        try:
-            return os.getppid() == parent.pid and deepspeed_pid in (None, parent.ppid())
-        except psutil.NoSuchProcess:
-            return False
-
-    def watch() -> None:
-        while is_launcher_alive():
-            time.sleep(_POLL_SECONDS)
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
 def _has_ended(process: psutil.Process) -> bool:
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def end_with_launcher() -> None:
+    """Sends this rank a SIGTERM once its launcher is gone. `kill` ends `deepspeed` alone, and ranks would train on."""
+    if not local_ranks():
+        return
+    launchers = [psutil.Process(os.getppid())]
+    with suppress(psutil.Error):
+        grandparent = launchers[0].parent()
+        if grandparent and "deepspeed" in " ".join(grandparent.cmdline()):
+            launchers.append(grandparent)
+
+    def watch() -> None:
+        while not any(map(_has_ended, launchers)):
+            time.sleep(_POLL_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager
