@@ -11,7 +11,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
@@ -85,6 +85,14 @@ def files_under(path: Path) -> list[Path]:
     return found
 
 
+def refuse_inputs(outputs: Sequence[Path], inputs: Iterable[Path]) -> None:
+    """Raises a UserError if one of a command's inputs is, or lies within, one of the paths that it would replace."""
+    for source in filter(os.path.exists, inputs):
+        for path in filter(os.path.exists, outputs):
+            if path.samefile(source) or source.resolve().is_relative_to(path.resolve()):
+                raise UserError(f"{source} is an input of this command; choose another --output")
+
+
 @dataclass(frozen=True)
 class Outputs:
     """The files of one command, such as `Outputs("eval")`. A file is foreign unless it is as that command wrote it.
@@ -112,10 +120,7 @@ class Outputs:
 
     def check_replaceable(self, *paths: Path, inputs: Iterable[Path] = ()) -> None:
         """Raises a UserError if any of these files or folders holds one of `inputs`, or a foreign file."""
-        for source in filter(os.path.exists, inputs):
-            for path in filter(os.path.exists, paths):
-                if path.samefile(source) or source.resolve().is_relative_to(path.resolve()):
-                    raise UserError(f"{source} is an input of this command; choose another --output")
+        refuse_inputs(paths, inputs)
         self.refuse(self.foreign_files(*paths))
 
     def refuse(self, foreign: list[Path]) -> None:

@@ -17,7 +17,7 @@ from raft_fast.errors import UserError
 from raft_fast.store import files, fingerprints, recipes, trained
 from raft_fast.store.fingerprints import Fingerprint
 from raft_fast.store.migration import upgraded
-from raft_fast.store.outputs import Outputs, files_under
+from raft_fast.store.outputs import Outputs, files_under, refuse_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -77,19 +77,11 @@ class RunFolder:
     def check_free(self, config: TrainConfig) -> None:
         """Raises a UserError unless the run can start or resume here with no loss of anything of the user's."""
         files.check_writable("--output", self.path)
-        self._check_holds_no_input(config)
+        inputs = [config.adapter, Path(config.model), config.chat_template, config.eval_data, *(config.data or ())]
+        refuse_inputs(self._results(), filter(None, inputs))
         OUTPUTS.refuse(self._foreign_files(config))
         if self._results() and not self.is_unfinished and not config.overwrite:
             raise UserError(f"{self.path} already holds a run; choose another --output, or pass --overwrite")
-
-    def _check_holds_no_input(self, config: TrainConfig) -> None:
-        sources = [("adapter", config.adapter), ("model", config.model), ("chat template", config.chat_template)]
-        for path in (*(config.data or ()), config.eval_data):
-            sources.append(("data", path))
-        for result in self._results():
-            for name, source in sources:
-                if source and Path(source).resolve().is_relative_to(result.resolve()):
-                    raise UserError(f"{self.path} holds the {name} that this run starts from; choose another --output")
 
     def _foreign_files(self, config: TrainConfig) -> list[Path]:
         foreign = OUTPUTS.foreign_files(self.unfinished, *(self.path / name for name in _RESULTS))
@@ -101,13 +93,13 @@ class RunFolder:
         return sorted(set(foreign) - set(self._evaluations()))
 
     def _is_damage(self, changed: Path) -> bool:
-        """A changed file in a checkpoint counts as damage while the run is unfinished, or once it is set aside."""
+        """Whether a changed checkpoint file is damage, not the user's edit: in an unfinished run, or in damaged-*/."""
         if self.checkpoints not in changed.parents or not OUTPUTS.knows(changed):
             return False
         return self.is_unfinished or changed.relative_to(self.checkpoints).parts[0].startswith("damaged-")
 
     def _is_edited_recipe_of(self, config: TrainConfig) -> bool:
-        """The user may edit our config.yaml and run that. It then already holds the run's settings, and stays."""
+        """Whether config.yaml is ours, was edited by the user, and holds exactly these settings. It is then kept."""
         if OUTPUTS.wrote(self.recipe) or not OUTPUTS.knows(self.recipe):
             return False
         try:

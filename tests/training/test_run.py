@@ -159,7 +159,7 @@ def test_a_run_is_replaced_only_when_asked(settings, train_here, evaluate_here):
     evaluate_here("--no-generate", model=settings["model"], data=settings["data"], output=folder / "zero-shot")
     with pytest.raises(UserError, match="already holds a run"):
         train_here(**settings)
-    with pytest.raises(UserError, match="holds the adapter that this run starts from"):
+    with pytest.raises(UserError, match="adapter is an input of this command"):
         train_here(**settings, overwrite=True, adapter=settings["output"] / "adapter")
     train_here(**settings | {"steps": 1, "overwrite": True})
     assert len(read_metrics(settings)) == 1
