@@ -19,7 +19,7 @@ from raft_fast.config import Sharing
 from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError, error_line
 from raft_fast.families.base import VisionFamily
-from raft_fast.model.frozen import relative_tolerance, tolerances
+from raft_fast.model.frozen import tolerance_of
 from raft_fast.model.scoring import HeadSpec, ModelSpec
 from raft_fast.model.shared_rows.model import PLAIN, PROBE_LOGITS
 from raft_fast.model.shared_rows.padded import can_place_features
@@ -58,10 +58,11 @@ class SharedRowsProbe:
     """Runs the engine's model on a few short prompts. All ranks come to the same spec."""
 
     def __init__(self, engine: Engine, encoder: SequenceEncoder, images: tuple[ImageFile, ...]) -> None:
-        """The prompts show those `images`."""
+        """Every prompt contains `images`."""
         self._engine = engine
         self._model = engine.model
         self._ranks = engine.ranks
+        self._tolerance = tolerance_of(engine.model, engine.dtype)
         self._sequences = encoder.answers(Example("", "Which is it?", "", images=images), [_ANSWER])
         self._sequences += encoder.answers(Example("", "Which is it? Say why.", "", images=images), _TRACES)
 
@@ -93,9 +94,8 @@ class SharedRowsProbe:
             differences = (self._run(spec, self._sequences) - expected).abs().nan_to_num(torch.inf, torch.inf)
         except Exception as error:
             return self._ranks.on_any(error_line(error))
-        mean_limit, largest_limit = tolerances(self._model, self._engine.dtype)
         fault = None
-        if differences.mean() > mean_limit or differences.max() > largest_limit:
+        if differences.mean() > self._tolerance.mean or differences.max() > self._tolerance.largest:
             fault = f"its results then differ by up to {differences.max():.1e} nats a token"
         return self._ranks.on_any(fault)
 
@@ -140,7 +140,7 @@ class SharedRowsProbe:
         return spec
 
     def _movement(self, spec: ModelSpec, position: int) -> float:
-        """Returns how far the last hidden states before that position move, when the token there changes."""
+        """Changes the token at that position, and returns the relative change in the hidden states before it."""
         sequence = self._sequences[1]
         tokens = sequence.tokens.copy()
         tokens[position] = next(token for token in sequence.reply if token != tokens[position])
@@ -154,7 +154,7 @@ class SharedRowsProbe:
         return float((states[0] - states[1]).norm() / states[0].norm())
 
     def _most_sharing(self, spec: ModelSpec) -> tuple[Sharing, str]:
-        """Returns what the model's way of mixing tokens allows, and why no more.
+        """Returns the most sharing that this model allows, and the reason if that is not "all".
 
         This compares a pass with itself, so it finds what a tolerance wide enough for bf16's rounding would miss.
         """
@@ -165,7 +165,7 @@ class SharedRowsProbe:
         prompt_length = self._sequences[1].prompt_length
         in_prompt = self._movement(spec, prompt_length - 1)
         in_reply = self._movement(spec, prompt_length + 2)
-        limit = relative_tolerance(self._model, self._engine.dtype)  # only an MoE's states move at all, by rounding
+        limit = self._tolerance.relative  # only an MoE's states move at all, by rounding
         if self._ranks.on_any(in_reply > limit):
             remedy = "" if self._engine.dtype == torch.float32 else "; --precision float32 rules out rounding"
             cause = f"it is not causal, so it sees the tokens that it should predict{remedy}"
@@ -175,7 +175,7 @@ class SharedRowsProbe:
         return "all", ""
 
     def _with_sharing(self, spec: ModelSpec, asked: Sharing, expected: Tensor) -> ModelSpec:
-        """Finds how much of the sharing that was `asked` for is right, and in which modules."""
+        """Returns the spec with the most sharing, up to `asked`, that leaves the results unchanged."""
         most, reason = self._most_sharing(spec)
         if most != "none":
             # Also where nothing is to be shared, since running on the tree's rows leaves out the padding.

@@ -2,28 +2,17 @@
 
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from peft import PeftConfig, PeftModel
 from safetensors import safe_open
 
-from raft_fast.config import Quantize
 from raft_fast.engine.memory.plan import device_bytes
 from raft_fast.engine.ranks import release_memory
 from raft_fast.errors import loading
 
 Result = TypeVar("Result")
-
-
-class Weights(NamedTuple):
-    """The settings that identify a loaded model."""
-
-    name: str
-    model_class: type
-    trust_remote_code: bool
-    dtype: torch.dtype
-    quantize: Quantize
 
 
 class ResidentModel:
@@ -35,37 +24,31 @@ class ResidentModel:
 
     def __init__(self) -> None:
         self.free_bytes = 0  # on the device, before the weights were loaded
-        self._weights: Weights | None = None
-        self._stock: Any = None
+        self.stock: Any = None  # while no engine has it
+        self._weights: Hashable = None
         self._results: dict[Hashable, Any] = {}
 
-    def switch_to(self, weights: Weights, device: torch.device) -> None:
-        """Frees the kept model and results, unless they belong to these weights."""
-        is_same = weights == self._weights
-        if self._stock is None or not is_same:
-            self.free_stock()
-        if not is_same:
+    def switch_to(self, weights: Hashable, device: torch.device) -> None:
+        """Frees the kept model and results, unless they are of these `weights`: the settings that load a model."""
+        if weights != self._weights:
             self._weights = weights
             self._results = {}
+            self.free_stock()
             self.free_bytes = device_bytes(device)
+        elif self.stock is None:
+            self.free_stock()
 
     def free_stock(self) -> None:
         """Frees the stock model, and any other that this process has finished with."""
-        self._stock = None
+        self.stock = None
         release_memory()
-
-    def take_stock(self) -> Any:
-        """Returns the stock model, or None if it must be loaded."""
-        stock = self._stock
-        self._stock = None
-        return stock
 
     def keep_stock(self, adapted: Any) -> None:
         """Takes a closed engine's model back, without its adapter."""
         if isinstance(adapted, PeftModel):
-            self._stock = adapted.unload()
+            self.stock = adapted.unload()
         else:
-            self._stock = adapted
+            self.stock = adapted
 
     def once(self, key: Hashable, compute: Callable[[], Result]) -> Result:
         """Returns `compute()`, cached by `key` for as long as the weights stay the same."""

@@ -153,12 +153,11 @@ def checked_kernels(
     candidates: Candidates,
     ranks: Ranks,
 ) -> Kernels:
-    """Returns the kernels to run. The trial is left out if it is switched off, or if an evaluation has no choice."""
+    """Returns the kernels to run. Unless the check is switched off, they have passed it."""
     if encoder.family.why_not_packed:  # its loss is chosen on the real weights
         logger.info("it is not packed, and shares rows in its own forward pass: %s", encoder.family.why_not_packed)
         return Kernels()
-    has_choice = any(len(names) > 1 for names in candidates.values())
-    if not (config.startup_check and (has_choice or isinstance(config, TrainConfig))):
+    if not config.startup_check:
         return choose_kernels(candidates, None, ranks)
     with explaining_out_of_memory("--no-startup-check, since the check of the kernels does not fit"):
         kernels = choose_kernels(candidates, Trial(encoder, rows, config, ranks.device), ranks)

@@ -25,7 +25,7 @@ from raft_fast.engine.engine import Engine
 from raft_fast.errors import UserError, loading
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.fast_path import Kernels
-from raft_fast.model.frozen import dequantized, fp8_weights, keep_transposes, tolerances
+from raft_fast.model.frozen import dequantized, fp8_weights, keep_transposes, tolerance_of
 from raft_fast.model.load import adapt, random_model, resolve_precision
 from raft_fast.model.packed import PackedModel
 from raft_fast.model.quantization import is_quantized, quantize_like_loaded
@@ -45,7 +45,7 @@ _SLACK = 5e-3
 _FP8_ROWS = 48
 _MOST_PRODUCT_ERROR = 0.02  # of an FP8 product's row: several times the rounding of its sum to bf16
 _NEAR_A_TIE = 2**-8  # relative to the value. Ada rounds through float16, and may then take the other neighbour
-# Scored beside the example's own replies. Those may be one token, whose rounding no limit for a mean would allow.
+# Scored as well as the example's own replies, which may be too short for their mean error to be meaningful.
 _REPLY = (
     "There are two ways to read this question. The first is the simpler one, and it agrees with all that we have been "
     "told, so I will go through it step by step and then give the answer."
@@ -157,8 +157,8 @@ def _probe_sequences(encoder: SequenceEncoder, examples: Sequence[Example]) -> l
     return sequences
 
 
-def _own_rows(weight: FP8Weight, x: Tensor) -> Tensor:
-    """Returns the float32 values to which the weight's own quantiser rounds `x`. Raises unless they are the nearest."""
+def _rounded_rows(weight: FP8Weight, x: Tensor) -> Tensor:
+    """Quantises `x` with the weight's kernel, and returns it in float32. Raises if it is not rounded to nearest."""
     rows = weight.quantize_rows(x)
     values = rows.values.float() * rows.scales
     scales = x.float().abs().amax(1, keepdim=True) / 448
@@ -189,8 +189,8 @@ def check_fp8_products(model: nn.Module, dtype: torch.dtype) -> None:
         x = (sizes * torch.randn(_FP8_ROWS, matrix.shape[1], device=matrix.device)).to(dtype)
         grad = (sizes * torch.randn(_FP8_ROWS, matrix.shape[0], device=matrix.device)).to(dtype)
         bias = 0 if weight.bias is None else weight.bias
-        _check_product(weight.forward(x), _own_rows(weight, x) @ matrix.T + bias)
-        _check_product(weight.backward(grad), _own_rows(weight, grad) @ matrix)
+        _check_product(weight.forward(x), _rounded_rows(weight, x) @ matrix.T + bias)
+        _check_product(weight.backward(grad), _rounded_rows(weight, grad) @ matrix)
 
 
 class Trial:
@@ -215,7 +215,7 @@ class Trial:
 
     @cached_property
     def _stock_errors(self) -> Tensor:
-        """What this precision costs without any fast path. That includes FP8's products, so they are checked apart."""
+        """The stock model's own errors in this precision. It uses our FP8 products, so those get their own check."""
         check_fp8_products(self._model, self.dtype)
         return self._errors(self._exact if self._is_exact else self._stock_results(self._model))
 
@@ -292,7 +292,7 @@ def _cut_short(sequence: TokenSequence) -> TokenSequence:
 
 @torch.no_grad()
 def check_real_weights(engine: Engine, encoder: SequenceEncoder, examples: Sequence[Example]) -> None:
-    """Compares one example's log-probabilities with the model's own. It has an image and a pair, if any has."""
+    """Compares one example's log-probabilities with the stock model's. It prefers one with an image and a pair."""
     model = engine.model
     assert isinstance(model, PackedModel)
     example = max(examples, key=lambda example: (bool(example.images), example.has_pair))
@@ -308,7 +308,7 @@ def check_real_weights(engine: Engine, encoder: SequenceEncoder, examples: Seque
         f"the fast path differs from the model's own forward pass by {mean:.1e} nats a token on average "
         f"and {largest:.1e} at most, over {len(fast)} tokens in reply to {example.source}"
     )
-    mean_limit, largest_limit = tolerances(model, engine.dtype)
+    mean_limit, largest_limit, _ = tolerance_of(model, engine.dtype)
     if mean > mean_limit or largest > largest_limit:
         finding += f" (the limits are {mean_limit} and {largest_limit})"
         raise refusal(finding, model.kernels, engine.sharing, engine.dtype, quantize)

@@ -10,13 +10,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 
 from raft_fast.batch.example import Example
 from raft_fast.batch.tokenize import SequenceEncoder
-from raft_fast.config import Execution, InferenceConfig, TrainConfig, TrainingExecution, TuningConfig
+from raft_fast.config import Execution, InferenceConfig, Quantize, TrainConfig, TrainingExecution, TuningConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.memory.plan import MemoryPlan, explaining_out_of_memory, host_bytes, most_tokens_at_once
 from raft_fast.engine.memory.planner import plan_inference, plan_training
 from raft_fast.engine.probe import SharedRowsProbe
 from raft_fast.engine.ranks import Ranks
-from raft_fast.engine.resident import ResidentModel, Weights, changes_stock_weights
+from raft_fast.engine.resident import ResidentModel, changes_stock_weights
 from raft_fast.engine.selection import Candidates, checked_kernels, find_candidates, repays_compiling
 from raft_fast.engine.self_check import check_real_weights, check_stop_token
 from raft_fast.engine.zero import FlatAdapter, ZeroModel, sharded_loading
@@ -55,7 +55,7 @@ def start(
 
     stays_loaded = resident is not None
     resident = resident or ResidentModel()
-    weights = Weights(family.name, family.model_class, family.trust_remote_code, dtype, config.quantize)
+    weights = family.name, family.model_class, family.trust_remote_code, dtype, config.quantize
     resident.switch_to(weights, ranks.device)
 
     # Choose the kernels. Their trial's memory is free again when the weights load.
@@ -76,9 +76,12 @@ def start(
 
     with explaining_out_of_memory(plan.advice):
         # Load the weights, add the adapter, and patch in the fast path.
-        stock = resident.take_stock()
-        if stock is None:
-            stock = _load(weights, family, plan, execution, ranks)
+        stock = resident.stock
+        resident.stock = None
+        if stock is None and plan.is_sharded:
+            stock = _load_sharded(family, dtype, config.quantize, execution, ranks)
+        elif stock is None:
+            stock = load.load_stock_model(family, dtype, config.quantize, device_map={"": ranks.device})
         adapted = load.adapt(stock, config.adapter, training, training.seed if training else 0)
         cache_bytes = 0 if trains_vision else _image_cache_bytes(config, ranks)
         model = _scoring_model(adapted, family, kernels, cache_bytes)
@@ -147,13 +150,13 @@ def _must_learn_to_stop(config: TrainConfig, rows: Sequence[Example]) -> bool:
     return not all(row.choices or row.classes for row in rows)
 
 
-def _load(weights: Weights, family: Family, plan: MemoryPlan, execution: TrainingExecution, ranks: Ranks) -> Any:
-    """Returns the stock model, whole on this rank's device or sharded over the ranks."""
-    if not plan.is_sharded:
-        return load.load_stock_model(family, weights.dtype, weights.quantize, False, device_map={"": ranks.device})
-    buffers = load.computed_buffers(family, weights.dtype)
-    with sharded_loading(execution, weights.dtype, ranks):
-        stock = load.load_stock_model(family, weights.dtype, weights.quantize, True)
+def _load_sharded(
+    family: Family, dtype: torch.dtype, quantize: Quantize, execution: TrainingExecution, ranks: Ranks
+) -> Any:
+    """Returns the stock model, of which this rank holds only its shard."""
+    buffers = load.computed_buffers(family, dtype)
+    with sharded_loading(execution, dtype, ranks):
+        stock = load.load_stock_model(family, dtype, quantize, is_sharded=True)
     for name, value in buffers.items():
         buffer = stock.get_buffer(name)
         buffer.data = value.to(buffer.device)
@@ -216,7 +219,7 @@ def _check(
 
 
 def _refuse_missing_images(engine: Engine, rows: Sequence[Example]) -> None:
-    """A model that encodes its own pixels can mix in text rows only if it is whole, and has no cross-attention."""
+    """Raises if only some rows have images, and the model must run its vision encoder in every micro-batch."""
     family = engine.model.family
     if engine.model.images or not isinstance(family, VisionFamily):
         return

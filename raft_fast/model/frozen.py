@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,21 @@ from transformers.pytorch_utils import Conv1D
 from raft_kernels.frozen import FP8Weight, FrozenWeight, NF4Weight, PlainWeight
 from raft_kernels.lora import Projection, lora_linears
 
-# The largest mean and single differences between two right passes, in nats a token, that are put down to rounding.
-_TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.float16: (0.03, 0.5), torch.bfloat16: (0.15, 2.0)}
-_FP8_TOLERANCES = (0.5, 5.0)  # the least difference in an input can move its FP8 value by an eighth
-# The same for hidden states and logits, relative to their norm.
-_RELATIVE_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_FP8_RELATIVE_TOLERANCE = 0.15
+
+class Tolerance(NamedTuple):
+    """How far two right passes may differ by rounding."""
+
+    mean: float  # of the tokens' log-probabilities, in nats
+    largest: float
+    relative: float  # of hidden states or logits, relative to their norm
+
+
+_TOLERANCES = {
+    torch.float32: Tolerance(1e-3, 1e-2, 1e-4),
+    torch.float16: Tolerance(0.03, 0.5, 1e-2),
+    torch.bfloat16: Tolerance(0.15, 2.0, 5e-2),
+}
+_FP8_TOLERANCE = Tolerance(0.5, 5.0, 0.15)  # the least difference in an input can move its FP8 value by an eighth
 
 
 class FP8Linear(nn.Linear):
@@ -77,23 +86,15 @@ def keep_transposes(model: nn.Module, keep: bool) -> None:
         weight.keep_transpose(keep)
 
 
-def product_dtype(model: nn.Module, dtype: torch.dtype) -> torch.dtype:
-    """Returns the dtype that bounds the model's precision. A float32 model's 4-bit layers may multiply in 16 bits."""
+def tolerance_of(model: nn.Module, dtype: torch.dtype) -> Tolerance:
+    """Returns the tolerance of the model's coarsest products. A float32 model's 4-bit layers may run in 16 bits."""
     module: Any
     for module in model.modules():
+        if isinstance(module, FP8Linear):
+            return _FP8_TOLERANCE
         if is_4bit(module) and module.compute_dtype in (torch.float16, torch.bfloat16):
-            return module.compute_dtype
-    return dtype
-
-
-def tolerances(model: nn.Module, dtype: torch.dtype) -> tuple[float, float]:
-    """Returns how far two passes of this model may differ in a token's log-probability: on average, and at most."""
-    return _FP8_TOLERANCES if fp8_weights(model) else _TOLERANCES[product_dtype(model, dtype)]
-
-
-def relative_tolerance(model: nn.Module, dtype: torch.dtype) -> float:
-    """Returns how far two passes of this model may differ in their hidden states or logits, relative to the norm."""
-    return _FP8_RELATIVE_TOLERANCE if fp8_weights(model) else _RELATIVE_TOLERANCES[product_dtype(model, dtype)]
+            return _TOLERANCES[module.compute_dtype]
+    return _TOLERANCES[dtype]
 
 
 def is_4bit(layer: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from raft_fast.batch.tree import IDLE, load_pixels
 from raft_fast.errors import error_line
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.decoding import SPARE_TOKENS, Batch, Replies, decode, decode_stock, use_grouped_attention
-from raft_fast.model.frozen import relative_tolerance
+from raft_fast.model.frozen import tolerance_of
 from raft_fast.model.lora import JoinedMatrices, fuse_lora
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
 from raft_fast.model.vision import Features, ImageFeatures
@@ -107,7 +107,7 @@ class _Probe(Replies):
 
     def agrees_with(self, other: "_Probe", model: Any) -> bool:
         """Whether the last logits differ by no more than that model's rounding."""
-        tolerance = relative_tolerance(model, model.dtype)
+        tolerance = tolerance_of(model, model.dtype).relative
         return bool((self.logits - other.logits).norm() <= tolerance * other.logits.norm())
 
 

@@ -203,7 +203,7 @@ def loading_options(empty_model: Any, quantize: Quantize, family: Family, is_sha
 
 
 def changes_loading(quantize: Quantize, family: Family) -> bool:
-    """Whether `loading_options` has anything to check or to say."""
+    """Whether the flag or the checkpoint asks for quantisation, so that loading needs `loading_options`."""
     return quantize != "none" or bool(_checkpoint_settings(family))
 
 
@@ -257,7 +257,10 @@ def quantize_to_fp8(model: Any, family: Family, device: torch.device | None = No
     return model
 
 
-def _quantize_to_4bit(model: Any, quantize: Quantize, family: Family) -> Any:
+def quantize_like_loaded(model: Any, quantize: Quantize, family: Family) -> Any:
+    """Quantises a stock model with random weights, in place, as loading would the family's real one. Returns it."""
+    if quantize == "fp8":
+        return quantize_to_fp8(model, family)
     settings = _4bit_settings(model, quantize, family)
     if settings is None:
         return model
@@ -274,10 +277,3 @@ def _quantize_to_4bit(model: Any, quantize: Quantize, family: Family) -> Any:
         model.set_submodule(name, converted)
     model.is_loaded_in_4bit = True  # peft chooses its layers by this
     return set_4bit_precision(model, dtype)
-
-
-def quantize_like_loaded(model: Any, quantize: Quantize, family: Family) -> Any:
-    """Quantises a stock model with random weights, in place, as loading would the family's real one. Returns it."""
-    if quantize == "fp8":
-        return quantize_to_fp8(model, family)
-    return _quantize_to_4bit(model, quantize, family)

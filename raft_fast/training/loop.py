@@ -4,7 +4,7 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -91,7 +91,8 @@ def train(
     steps = train_steps(engine, encoder, examples, config, reference, done + 1, show_progress, save_profile)
     with (
         closing(steps),
-        _progress_bar(done, config.steps, show_progress) as progress,
+        logging_redirect_tqdm([logging.getLogger("raft_fast")] if show_progress else []),
+        ProgressBar(desc="training", total=config.steps, initial=done, unit="step", disable=not show_progress) as bar,
         deferred_signals() as own_signal,
         _naming_newest_checkpoint(checkpointer),
     ):
@@ -107,8 +108,8 @@ def train(
             # Show it only after saving: the same signal may have ended a dashboard's process, or a `tee`.
             log.show(metrics)
             _stop_on(signal, checkpointer)
-            progress.set_postfix({"loss": metrics["loss"], "rda": metrics["rda"]}, refresh=False)
-            progress.update()
+            bar.set_postfix({"loss": metrics["loss"], "rda": metrics["rda"]}, refresh=False)
+            bar.update()
             if validation.is_due(step):
                 validation.run(step, on_progress=lambda: _stop_on(int(ranks.max([own_signal()])), checkpointer))
 
@@ -209,15 +210,6 @@ def _naming_newest_checkpoint(checkpointer: Checkpointer) -> Iterator[None]:
         if checkpointer.step:
             raise UserError(f"{error}\nThe checkpoint {checkpointer.newest} is intact.") from None
         raise UserError(f"{error}\nThere is no checkpoint yet.") from None
-
-
-@contextmanager
-def _progress_bar(done: int, total: int, is_shown: bool) -> Iterator[ProgressBar]:
-    with ExitStack() as stack:
-        if is_shown:
-            stack.enter_context(logging_redirect_tqdm([logging.getLogger("raft_fast")]))
-        bar = ProgressBar(desc="training", total=total, initial=done, unit="step", disable=not is_shown)
-        yield stack.enter_context(bar)
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def state_of(model):
 def test_runs_on_one_load_give_what_each_gives_alone(tiny_model, data, tmp_path, ranks, calls, family):
     folder, resident = tiny_model(family)[0], ResidentModel()
     untrained = scores(folder, data, ranks, resident)
-    before = state_of(resident._stock)
+    before = state_of(resident.stock)
     trained(folder, data, tmp_path / "first", ranks, resident, seed=1, objective="sft")
     after_first_run = calls.copy()
     adapter = trained(folder, data, tmp_path / "second", ranks, resident, seed=2, checkpointed_layers=1)
@@ -81,7 +81,7 @@ def test_runs_on_one_load_give_what_each_gives_alone(tiny_model, data, tmp_path,
     if family == "qwen2_5_vl":
         assert [calls[name] for name in ("b.png", "c.png")] == [1, 1]
         assert calls["a.png"] == after_first_run["a.png"]
-    assert state_of(resident._stock) == before
+    assert state_of(resident.stock) == before
     assert scores(folder, data, ranks, resident).equal(untrained)
 
     alone = trained(folder, data, tmp_path / "alone", ranks, None, seed=2, checkpointed_layers=1)
