@@ -15,26 +15,13 @@ from reference import tiny
 from reference.trainer import INSTRUCTION, PlainRaft
 
 
-@pytest.mark.parametrize("reasoning", [False, True])
 @pytest.mark.parametrize("family", tiny.TEXT_FAMILIES + tiny.VISION_FAMILIES)
-def test_batched_figures_are_those_of_the_stock_model_row_by_row(
-    family, reasoning, tiny_model, tmp_path, evaluate_here
-):
+def test_batched_figures_are_those_of_the_stock_model_row_by_row(family, tiny_model, tmp_path, evaluate_here):
     images = [["a.png", "c.png"], [], ["b.png"], ["a.png"], []] if family in tiny.VISION_FAMILIES else [[]] * 5
     rows, (model, adapter) = tiny.rows(images), tiny_model(family)
     rows[0]["answer"] = "red"  # "a food court" is no alternative to "food court"
     plain = PlainRaft(model, adapter, tiny.write_rows(tmp_path, rows))
-    replies = [plain.generate(row, row["question"] + INSTRUCTION * reasoning, 8) for row in rows]
-    (tmp_path / "judge.py").write_text(
-        f"def judge(prediction, answer):\n    return prediction in {replies[1][0], replies[3][0]}"
-    )
-    settings = {"adapter": adapter, "data": tmp_path / "rows.jsonl", "output": tmp_path / "out", "max_new_tokens": 8}
-    settings |= {"generation_batch_size": 3, "matcher": f"{tmp_path}/judge.py:judge"}
-    metrics, predictions = evaluate_here(*["--reasoning", "--no-startup-check"] * reasoning, **settings)
-
-    assert [(row["output"], row["output_tokens"]) for row in predictions] == replies
-    accepted = {replies[1][0], replies[3][0]} - {""}  # an empty reply never reaches a matcher
-    assert [row["correct"] for row in predictions] == [text in accepted for text, _ in replies]
+    plain.model.requires_grad_(False)
     scores = [
         {other["answer"]: plain.logprobs(row, row["question"], other["answer"]) for other in rows} for row in rows
     ]
@@ -44,15 +31,27 @@ def test_batched_figures_are_those_of_the_stock_model_row_by_row(
         for mine, each in zip(own, scores, strict=True)
     ]
     expected = {
-        "accuracy": fmean(row["correct"] for row in predictions),
         "rda": plain.terms()[2],
         "answer_margin": fmean(margins),
         "answer_discrimination": fmean(margin > 0 for margin in margins),
         "log_likelihood": fmean(mine.mean().item() for mine in own),
-        "output_tokens": fmean(count for _, count in replies),
     }
-    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-4)
-    assert (metrics["counts"]["rda"], metrics["counts"]["accuracy"]) == (4, 5)
+
+    for reasoning in (False, True):
+        replies = [plain.generate(row, row["question"] + INSTRUCTION * reasoning, 8) for row in rows]
+        judge = tmp_path / f"judge_{reasoning}.py"
+        judge.write_text(f"def judge(prediction, answer):\n    return prediction in {replies[1][0], replies[3][0]}")
+        settings = {"adapter": adapter, "data": tmp_path / "rows.jsonl", "output": tmp_path / f"out-{reasoning}"}
+        settings |= {"max_new_tokens": 8, "generation_batch_size": 3, "matcher": f"{judge}:judge"}
+        metrics, predictions = evaluate_here(*["--reasoning", "--no-startup-check"] * reasoning, **settings)
+
+        assert [(row["output"], row["output_tokens"]) for row in predictions] == replies
+        accepted = {replies[1][0], replies[3][0]} - {""}  # an empty reply never reaches a matcher
+        assert [row["correct"] for row in predictions] == [text in accepted for text, _ in replies]
+        expected["accuracy"] = fmean(row["correct"] for row in predictions)
+        expected["output_tokens"] = fmean(count for _, count in replies)
+        assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-4)
+        assert (metrics["counts"]["rda"], metrics["counts"]["accuracy"]) == (4, 5)
 
 
 def test_a_model_alone_can_be_scored_without_generating_and_no_result_is_replaced(tiny_model, tmp_path, evaluate_here):

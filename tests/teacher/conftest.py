@@ -48,8 +48,10 @@ class Server(ThreadingHTTPServer):
 
 
 @pytest.fixture
-def server():
+def server(monkeypatch):
     """Set `behaviour(body, number)`, which returns a body, an iterator of its bytes, or (status, body[, headers])."""
+    # It speaks plain HTTP, and each client would take long to load the system's certificates.
+    monkeypatch.setattr("ssl.SSLContext.load_verify_locations", lambda *_, **__: None)
     with Server(("127.0.0.1", 0), Handler) as running:
         running.lock, running.requests, running.times, running.keys = threading.Lock(), [], [], set()
         running.paths = set()
