@@ -17,14 +17,13 @@ from raft_fast.batch.task import Task
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.batch.tree import Packer
 from raft_fast.config import DataConfig, TrainConfig, check_settings
-from raft_fast.data.reading import TRAINING
 from raft_fast.errors import UserError
 from raft_fast.families import family_of
 from raft_fast.families.base import Family, VisionFamily
 from raft_fast.model.scoring import stock_model
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.store import recipes
-from raft_fast.trainer.reading import Source, read_sources
+from raft_fast.trainer.reading import read_datasets
 
 SETTINGS = {
     *("objective", "beta", "simpo_gamma", "reward", "sft_average", "pairs", "negatives", "unpaired", "without", "seed"),
@@ -72,7 +71,7 @@ class RAFTCollator:
         """Returns the `PackedBatch`, and the number of imitated tokens [B] of each example."""
         config = self.config
         if not all(isinstance(row, Example) for row in rows):
-            [rows] = read_sources([Source("the batch", rows, TRAINING)], config, self.encoder)
+            [rows] = read_datasets({"the batch": rows}, config, self.encoder, training="the batch").values()
         epoch = int(self.epoch) if config.pairs == "resample" else 0
         imitated_column = OBJECTIVES[config.objective].imitated_column
 

@@ -2,11 +2,11 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import IterableDataset
 
@@ -15,7 +15,7 @@ from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.config import DataConfig, TrainConfig
 from raft_fast.data.in_memory import as_file, is_path
-from raft_fast.data.reading import VALIDATION, Part, read_data_set, report_bad_rows
+from raft_fast.data.reading import TRAINING, VALIDATION, Part, read_data_set, report_bad_rows
 from raft_fast.data.sources import are_splits, split_of
 from raft_fast.data.trainable import is_trainable, without_misplaced_traces
 from raft_fast.errors import UserError
@@ -27,35 +27,37 @@ logger = logging.getLogger(__name__)
 _CHUNK_ROWS = 128  # of a stream
 
 
-class Source(NamedTuple):
-    name: str  # for messages
-    data: Any  # one or more paths, a list of rows or a `Dataset`
-    splits: Sequence[str]
-
-
 def is_examples(data: Any) -> bool:
     return isinstance(data, list) and bool(data) and isinstance(data[0], Example)
 
 
-def read_sources(sources: Sequence[Source], config: DataConfig, encoder: SequenceEncoder) -> list[list[Example]]:
-    """Returns the checked examples of each source. They are read as one data set, under the encoder's task."""
+def read_datasets(
+    datasets: Mapping[str, Any], config: DataConfig, encoder: SequenceEncoder, training: str | None = None
+) -> dict[str, list[Example]]:
+    """Returns the checked examples of each named dataset: paths, a list of rows, a `Dataset`, or a stream's start.
+
+    They are read together, under the encoder's task. All but the one named `training` count as held out.
+    """
+    examples = dict(datasets)
+    parts = {}
     with ExitStack() as temporary_files:
-        parts = []
-        for source in sources:
-            if is_path(source.data):
-                paths = recipes.checked(TrainConfig, {"data": source.data}).data or ()
-            else:
-                paths = (temporary_files.enter_context(as_file(source.data, source.name, keep=False)),)
-            parts.append(Part(paths, source.splits, encoder.check_fit))
-        readings = read_data_set(parts, config, encoder.task)
+        for name, data in datasets.items():
+            if is_examples(data):  # read already
+                continue
+            if isinstance(data, IterableDataset):
+                data = next(chunks_of(data), [])
+            if not is_path(data):
+                data = temporary_files.enter_context(as_file(data, name, keep=False))
+            paths = recipes.checked(TrainConfig, {"data": data}).data or ()
+            parts[name] = Part(paths, TRAINING if name == training else VALIDATION, encoder.check_fit)
+        readings = read_data_set(list(parts.values()), config, encoder.task)
         report_bad_rows(readings, config.skip_bad_rows)
 
-    examples = []
-    for source, part, reading in zip(sources, parts, readings, strict=True):
+    for (name, part), reading in zip(parts.items(), readings, strict=True):
         rows = reading.good
-        if not is_path(source.data):
-            rows = [replace(row, source=row.source.replace(str(part.sources[0]), source.name)) for row in rows]
-        examples.append(rows)
+        if not is_path(datasets[name]):
+            rows = [replace(row, source=row.source.replace(str(part.sources[0]), name)) for row in rows]
+        examples[name] = rows
     return examples
 
 
@@ -141,7 +143,7 @@ class Stream(IterableDataset[Example]):
         for chunk in chunks_of(self._rows):
             name = f"{self._name} after row {n_before}" if n_before else self._name
             # As held-out rows, which take the task as it is. Training rows might change it.
-            [rows] = read_sources([Source(name, chunk, VALIDATION)], self._config, self._encoder)
+            rows = read_datasets({name: chunk}, self._config, self._encoder)[name]
             if self._is_training:
                 rows = without_misplaced_traces(rows, load_matcher(self._config.matcher))
             for row in rows:

@@ -16,7 +16,6 @@ from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.batch.tokenize import SequenceEncoder
 from raft_fast.config import TrainConfig
 from raft_fast.data.in_memory import is_path
-from raft_fast.data.reading import TRAINING, VALIDATION
 from raft_fast.data.task import task_of
 from raft_fast.data.trainable import is_trainable, trainable_rows, without_misplaced_traces
 from raft_fast.engine.start import start_on_loaded
@@ -30,7 +29,9 @@ from raft_fast.store.trained import training_recipe
 from raft_fast.trainer import refusals, saving
 from raft_fast.trainer.collator import SETTINGS, RAFTCollator, data_loader
 from raft_fast.trainer.metrics import Metrics, Size
-from raft_fast.trainer.reading import Source, Stream, chunks_of, is_examples, read_sources, with_fixed_pair
+from raft_fast.trainer.reading import Stream, is_examples, read_datasets, with_fixed_pair
+
+_TRAINING = "train_dataset"
 
 
 def _size_of(batch: dict[str, Any]) -> Size:
@@ -60,28 +61,11 @@ def _switch_off_hub_kernels(model: Any) -> None:
             module.use_kernels = False
 
 
-def _read_datasets(collator: RAFTCollator, datasets: dict[str, Any]) -> dict[str, list[Example]]:
-    """Returns the examples of each named dataset, and of a stream the first. Gives the collator their task."""
-    examples = {}
-    sources = []
-    for name, data in datasets.items():
-        if is_examples(data):
-            examples[name] = data
-            continue
-        if isinstance(data, IterableDataset):
-            data = next(chunks_of(data), [])
-        sources.append(Source(name, data, TRAINING if name == "train_dataset" else VALIDATION))
-    for source, rows in zip(sources, read_sources(sources, collator.config, collator.encoder), strict=True):
-        if source.splits == TRAINING:
-            rows = without_misplaced_traces(rows, load_matcher(collator.config.matcher))
-        examples[source.name] = rows
-    if "train_dataset" in examples:
-        task = task_of(examples["train_dataset"], collator.encoder.task)
-        if isinstance(datasets["train_dataset"], IterableDataset) and not (collator.config.classes or task.choices):
-            task = task.model_copy(update={"classes": ()})  # its first rows may not have them all
-        template = task.template.model_copy(update={"question_first": True})
-        collator.encoder.task = task.model_copy(update={"template": template})
-    return examples
+def _training_task(rows: list[Example], collator: RAFTCollator, is_stream: bool) -> Task:
+    task = task_of(rows, collator.encoder.task)
+    if is_stream and not (collator.config.classes or task.choices):
+        task = task.model_copy(update={"classes": ()})  # its first rows may not have them all
+    return task.model_copy(update={"template": task.template.model_copy(update={"question_first": True})})
 
 
 class RAFTTrainer(Trainer):
@@ -134,32 +118,27 @@ class RAFTTrainer(Trainer):
 
     def _read(self, train_dataset: Any, eval_dataset: Any) -> tuple[Any, Any, list[Example]]:
         """Returns both datasets as examples, or still as streams; and some examples for the check of the kernels."""
-        given = {}
-        if train_dataset is not None:
-            given["train_dataset"] = train_dataset
+        held_out = {"eval_dataset": eval_dataset}
         if isinstance(eval_dataset, Mapping):
-            for key, data in eval_dataset.items():
-                given[f"eval_dataset[{key!r}]"] = data
-        elif eval_dataset is not None:
-            given["eval_dataset"] = eval_dataset
+            held_out = {f"eval_dataset[{key!r}]": data for key, data in eval_dataset.items()}
+        given = {name: data for name, data in ({_TRAINING: train_dataset} | held_out).items() if data is not None}
         if not given:
             raise UserError("pass a train_dataset or an eval_dataset")
-        examples = _read_datasets(self._collator, given)
+        collator = self._collator
+        examples = read_datasets(given, collator.config, collator.encoder, _TRAINING)
+        streams = {name: data for name, data in given.items() if isinstance(data, IterableDataset)}
+        if train_dataset is not None:
+            rows = without_misplaced_traces(examples[_TRAINING], load_matcher(collator.config.matcher))
+            collator.encoder.task = _training_task(rows, collator, _TRAINING in streams)
+            if _TRAINING not in streams:
+                examples[_TRAINING] = trainable_rows(rows, collator.config, _TRAINING)
 
-        datasets: dict[str, Any] = {}
-        for name, data in given.items():
-            if isinstance(data, IterableDataset):
-                datasets[name] = data
-            elif name == "train_dataset":
-                datasets[name] = trainable_rows(examples[name], self._collator.config, name)
-                examples[name] = datasets[name]
-            else:
-                datasets[name] = examples[name]
-        training = datasets.pop("train_dataset", None)
-        held_out = datasets.get("eval_dataset")
+        datasets = examples | streams
+        training = datasets.pop(_TRAINING, None)
+        checked_rows = examples[next(iter(given))]
         if isinstance(eval_dataset, Mapping):
-            held_out = dict(zip(eval_dataset, datasets.values(), strict=True))
-        return training, held_out, examples[next(iter(given))]
+            return training, dict(zip(eval_dataset, datasets.values(), strict=True)), checked_rows
+        return training, datasets.get("eval_dataset"), checked_rows
 
     def _choose_kernels(self, rows: list[Example]) -> None:
         if not self.place_model_on_device and self.model.device.type == "cpu":
@@ -228,9 +207,8 @@ class RAFTTrainer(Trainer):
         if isinstance(data, IterableDataset):
             data = Stream(name, data, config, encoder, is_training=False)
         else:
-            if not is_examples(data):
-                [data] = read_sources([Source(name, data, VALIDATION)], config, encoder)
-            data = [with_fixed_pair(row, config.negatives) for row in data]
+            rows = read_datasets({name: data}, config, encoder)[name]
+            data = [with_fixed_pair(row, config.negatives) for row in rows]
         return data_loader(data, self.data_collator, self.args.eval_batch_size, None, self.args)
 
     def get_batch_samples(self, *arguments: Any, **keywords: Any) -> tuple[list[Any], None]:
