@@ -6,10 +6,21 @@ from typing import TYPE_CHECKING, Any
 from raft_fast.errors import Stopped, UserError
 
 if TYPE_CHECKING:
-    from raft_fast.api import compare, evaluate, export, sample, train
+    from raft_fast.api import compare, evaluate, export, predict, sample, train
     from raft_fast.trainer.trainer import RAFTCollator, RAFTTrainer
 
-__all__ = ["RAFTCollator", "RAFTTrainer", "Stopped", "UserError", "compare", "evaluate", "export", "sample", "train"]
+__all__ = [
+    "RAFTCollator",
+    "RAFTTrainer",
+    "Stopped",
+    "UserError",
+    "compare",
+    "evaluate",
+    "export",
+    "predict",
+    "sample",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

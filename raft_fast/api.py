@@ -6,6 +6,7 @@ raises `UserError`. Progress goes to the logger "raft_fast".
 
 import logging
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +16,7 @@ from typing import Any, TypeVar
 from raft_fast.commands.settings import resolve
 from raft_fast.commands.train import TrainResult
 from raft_fast.config import TrainConfig
-from raft_fast.data.in_memory import as_file, is_path
+from raft_fast.data.in_memory import as_file, as_row, is_path
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
 from raft_fast.evaluation.settings import EvalConfig
@@ -84,6 +85,22 @@ def evaluate(**settings: Any) -> dict[str, Any]:
 
     with _as_a_command(settings) as given:
         return run(resolve(EvalConfig, given))
+
+
+def predict(data: Any, **settings: Any) -> list[dict[str, Any]]:
+    """Returns the lines of `raft-fast predict`, and writes them too if there is an `output`.
+
+    `data` is a path, or a list of texts, of images or of rows. In a list, a string is a text and a `Path` a file.
+    """
+    from raft_fast.commands.predict import PredictConfig, predictions_for, run
+
+    if isinstance(data, list | tuple) and not (data and all(isinstance(item, os.PathLike) for item in data)):
+        data = list(map(as_row, data))
+    with _as_a_command(settings | {"data": data}) as given:
+        if "output" in given:
+            return run(resolve(PredictConfig, given))
+        with tempfile.TemporaryDirectory() as folder:
+            return predictions_for(resolve(PredictConfig, given | {"output": Path(folder, "predictions.jsonl")}))
 
 
 def sample(**settings: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.sampling import Draw
 from raft_fast.batch.task import Task
+from raft_fast.batch.trie import Node, Tokens
 from raft_fast.errors import UserError
 from raft_fast.families.base import Family, ModelInputs
 
@@ -36,6 +37,11 @@ class TokenSequence:
     @property
     def reply(self) -> np.ndarray:
         return self.tokens[self.prompt_length :]
+
+    def followed_by(self, reply: Sequence[int]) -> "TokenSequence":
+        """Returns this prompt with those tokens of text as its reply."""
+        positions = self.positions[..., -1:] + np.arange(1, len(reply) + 1)
+        return replace(self, tokens=np.append(self.tokens, reply), positions=np.append(self.positions, positions, -1))
 
 
 LEFT_OUT = TokenSequence(np.zeros(0, np.int64), np.zeros(0, np.int64), prompt_length=0, is_trace=True)
@@ -89,6 +95,14 @@ class SequenceEncoder:
         """Returns x -> y, for each answer."""
         return self._encode(example, answers, is_trace=False)
 
+    def trie(self, example: Example, answers: Iterable[str]) -> Node:
+        """Returns the root of the trie of those replies to x. It serves every row that has them."""
+        by_tokens: dict[Tokens, str] = {}
+        prompt = self._prompt_text(example, is_trace=False)
+        for answer in answers:
+            by_tokens.setdefault(tuple(self.chat.reply_tokens(prompt, answer)), answer)
+        return Node((), by_tokens)
+
     def traces(self, example: Example, traces: Iterable[str]) -> list[TokenSequence]:
         """Returns x~ -> z, for each trace."""
         return self._encode(example, traces, is_trace=True)
@@ -132,7 +146,8 @@ class SequenceEncoder:
 
     def check_fit(self, example: Example) -> None:
         """Refuses a row that this model cannot take. Nothing is ever cut to fit."""
-        self._check_length(example, [example.answer, *example.choices], is_trace=False)
+        longest_class = max(example.classes, key=len, default="")
+        self._check_length(example, [example.answer, *example.choices, longest_class], is_trace=False)
         if example.positives or example.negatives:
             self._check_length(example, [*example.positives, *example.negatives], is_trace=True)
 

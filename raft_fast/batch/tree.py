@@ -53,6 +53,20 @@ def load_pixels(family: VisionFamily, images: Sequence[ImageFile], even_if_none:
     return Pixels(tuple(images), family.pixel_inputs(pictures))
 
 
+class KeptKeys:
+    """Each layer's keys and values from earlier batches. A later batch's `key_rows` count from their start."""
+
+    def __init__(self) -> None:
+        self.n_tokens = 0
+        self._layers: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def extend(self, layer: object, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Adds a batch's [T, heads, D] to that layer's, and returns them all."""
+        kept_key, kept_value = self._layers.get(layer, (key[:0], value[:0]))
+        self._layers[layer] = torch.cat([kept_key, key]), torch.cat([kept_value, value])
+        return self._layers[layer]
+
+
 @dataclass(frozen=True)
 class PackedBatch:
     """T tokens to run, in G segments, that predict the N reply tokens of S sequences."""
@@ -76,6 +90,7 @@ class PackedBatch:
 
     pixels: Pixels | None = None  # of those `images` whose features are not cached
     segments: tuple[TokenSequence, ...] = ()  # [G] the sequence that each ends, for a model that is not packed
+    kept: KeptKeys | None = None
 
     def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
         changed: dict[str, Any] = {}
@@ -231,6 +246,24 @@ def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
         targets=_joined(targets),
         cu_seqlens=_offsets(len(sequence.reply) for sequence in sequences),
         segments=tuple(unpacked_sequences),
+    )
+
+
+def continuation(
+    tokens: Sequence[np.ndarray], positions: Sequence[np.ndarray], paths: Sequence[np.ndarray]
+) -> PackedBatch:
+    """Returns a batch of text segments whose `paths` start among `KeptKeys`. It has no targets yet."""
+    query_lengths = tuple(map(len, tokens))
+    key_lengths = tuple(map(len, paths))
+    return replace(
+        pack([], "none"),
+        tokens=_joined(tokens),
+        positions=_joined(positions),
+        key_rows=_joined(paths),
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        cu_query_lengths=_offsets(query_lengths),
+        cu_key_lengths=_offsets(key_lengths),
     )
 
 

@@ -1,10 +1,10 @@
 """What `eval` and `predict` share: getting a reply to every row, from a local model or a server, through a journal."""
 
+import functools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,8 +16,15 @@ from raft_fast.data.reading import ReadResult, describe_paths, report_bad_rows
 from raft_fast.data.rows import BadRow
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
-from raft_fast.evaluation.replies import RowReply
-from raft_fast.evaluation.settings import EvalConfig, check_source, fingerprint_of_replies
+from raft_fast.evaluation.replies import RowReply, known_answers
+from raft_fast.evaluation.settings import (
+    EvalConfig,
+    check_rankable,
+    check_source,
+    fingerprint_of_replies,
+    ranked_form,
+    temperature_for,
+)
 from raft_fast.store import fingerprints, migration
 from raft_fast.store.fingerprints import Fingerprint, digest
 from raft_fast.store.journal import Journal, open_journal
@@ -48,14 +55,18 @@ def checked_task(config: EvalConfig) -> Task | None:
     return trained_task(config)
 
 
-def _requests(rows: Sequence[Example], likelihoods: bool) -> list[object]:
-    """Returns what each row's reply depends on: its prompt, and with likelihoods also all that is scored."""
-    if not likelihoods:
-        return [[row.turns(row.question_with_choices), [image.digest for image in row.images]] for row in rows]
-    from raft_fast.evaluation.predictions import alternatives
+def _requests(rows: Sequence[Example], likelihoods: bool, form: str | None) -> list[object]:
+    """Returns what each row's reply depends on: its prompt and what is ranked; with likelihoods, all that is scored."""
+    requests: list[list[object]] = []
+    if likelihoods:
+        from raft_fast.evaluation.predictions import alternatives
 
-    all_answers = sorted({row.answer for row in rows})
-    return [[fingerprints.of_rows([row]), alternatives(row, all_answers)] for row in rows]
+        all_answers = sorted({row.answer for row in rows})
+        requests = [[fingerprints.of_rows([row]), alternatives(row, all_answers)] for row in rows]
+    else:
+        requests = [[row.turns(row.question_with_choices), [image.digest for image in row.images]] for row in rows]
+    digest_once = functools.cache(digest)
+    return [[*request, digest_once(known_answers(row, form))] for row, request in zip(rows, requests, strict=True)]
 
 
 class _Replies:
@@ -67,7 +78,7 @@ class _Replies:
         # Empty settings are left out, so that a release can add one. The precision is stored beside each reply.
         by_content = fingerprints.without_paths(self._fingerprint)
         model = digest({name: value for name, value in by_content.items() if value and name != "precision"})
-        requests = _requests(rows, likelihoods)
+        requests = _requests(rows, likelihoods, ranked_form(config, trained_task(config), config.reasoning))
         self._keys = {row: digest([model, request]) for row, request in zip(rows, requests, strict=True)}
 
         earlier = migration.replies_of_e53ae9d(journal, self._fingerprint, config.adapter, rows, likelihoods)
@@ -118,6 +129,7 @@ class _Replies:
 @contextmanager
 def _journaled(predictions: Path, config: EvalConfig, rows: Sequence[Example], likelihoods: bool) -> Iterator[_Replies]:
     """Holds the command's lock. The journal is removed once the block has written the results without an error."""
+    check_rankable(config, rows)
     with open_journal(predictions.with_name(f"{predictions.name}.unfinished")) as journal:
         yield _Replies(journal, config, rows, likelihoods)
         journal.remove()
@@ -145,12 +157,16 @@ def local_answers(
         missing = replies.missing()
         if missing:
             with closing(start(replies.config, inputs.encoder, rows, ranks, resident)) as engine:
-                predictor = Predictor(engine, inputs.encoder, rows, config, config.reasoning, likelihoods)
+                task = inputs.encoder.task
+                form = ranked_form(config, task, config.reasoning)
+                predictor = Predictor(engine, inputs.encoder, rows, config, config.reasoning, form, likelihoods)
                 n_done = len(rows) - len(missing)
                 progress = ProgressBar(desc="answering", total=len(rows), initial=n_done, disable=not show_progress)
                 with progress:
                     for chunk, of_chunk in predictor.ask(missing):
-                        ranks.on_first(partial(replies.add, chunk, of_chunk))
+                        for index, row in enumerate(chunk):
+                            of_chunk[index] = of_chunk[index].calibrated(temperature_for(row, task))
+                        ranks.on_first(functools.partial(replies.add, chunk, of_chunk))
                         progress.update(len(chunk))
         yield ranks.on_first(replies.answers)
 

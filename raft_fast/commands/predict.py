@@ -1,10 +1,11 @@
 """`raft-fast predict`: a model's answers to rows, or to images, that have none."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from tyro.conf import Suppress
 
 from raft_fast.batch.example import Example
@@ -15,10 +16,10 @@ from raft_fast.config import Affects, AnswerFormat, DataPaths
 from raft_fast.data.reading import read_without_answers
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
-from raft_fast.evaluation.replies import Prediction, unlabelled_predictions
-from raft_fast.evaluation.settings import EvalConfig
+from raft_fast.evaluation.replies import Prediction, known_answers, unlabelled_predictions
+from raft_fast.evaluation.settings import EvalConfig, ranked_form, temperature_for
 from raft_fast.judge import load_matcher
-from raft_fast.store.files import check_writable, json_lines
+from raft_fast.store.files import check_writable, csv_file, json_lines
 from raft_fast.store.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -39,13 +40,15 @@ class PredictConfig(EvalConfig):
     data: DataPaths
     """The rows: files, images, folders of images or Hub names."""
     output: Path
-    """A JSON Lines file, with a line for each row. After a kill, the same command resumes."""
+    """A .jsonl or .csv file, with a line for each row. After a kill, the same command resumes."""
     overwrite: bool = False
     """Replace earlier predictions in that file."""
     choices: Annotated[tuple[str, ...] | None, Affects.ROWS] = None
     """The choices of rows that have none of their own; none given means an open question."""
     max_new_tokens: PositiveInt | None = None
     """The longest reply. By default 32 tokens more than the longest choice; or else 256, and 1024 with reasoning."""
+    min_confidence: Annotated[Annotated[float, Field(gt=0, le=1)] | None, Affects.NOTHING] = None
+    """Leave a prediction null if its confidence is lower. The weights need a temperature, from held-out rows."""
     generate: Suppress[bool] = True
     matcher: Suppress[str | None] = None
     answer_format: Suppress[AnswerFormat] = "auto"
@@ -53,17 +56,34 @@ class PredictConfig(EvalConfig):
 
 def _check_free(config: PredictConfig) -> None:
     path = config.output
-    if path.is_dir() or path.suffix.lower() != ".jsonl":
-        raise UserError(f"--output {path}: name a JSON Lines file, such as predictions.jsonl")
+    if path.is_dir() or path.suffix.lower() not in (".jsonl", ".csv"):
+        raise UserError(f"--output {path}: name a JSON Lines or CSV file, such as predictions.jsonl")
     check_writable("--output", path.parent)
     _OUTPUTS.check_replaceable(path, inputs=config.data)
     if path.exists() and not config.overwrite:
         raise UserError(f"{path} already holds predictions; choose another --output, or pass --overwrite")
 
 
+def _check_confidences(config: PredictConfig, task: Task | None, rows: Sequence[Example]) -> None:
+    """Refuses --min-confidence unless every row will have a confidence."""
+    if task is None or task.temperature is None:
+        raise UserError(
+            "--min-confidence needs weights with a temperature, which `train --eval-data` and `compare` fit"
+        )
+    form = ranked_form(config, task, config.reasoning)
+    if form is None or config.base_url is not None:
+        raise UserError("--min-confidence needs ranked answers, so not --base-url, --decode free or --reasoning")
+    for row in rows:
+        if not known_answers(row, form) or temperature_for(row, task) is None:
+            raise UserError(f"{row.source}: --min-confidence needs the classes that the temperature was fitted on")
+
+
 def _read_rows(config: PredictConfig, task: Task | None, fit: ModelFit | None = None) -> list[Example]:
     rows = read_without_answers(config.data, config, task, config.choices, fit)
-    logger.info("%s rows; %s is asked:\n%s", f"{len(rows):,}", rows[0].source, rows[0].question_with_choices)
+    if config.min_confidence:
+        _check_confidences(config, task, rows)
+    asked = (task or Task()).user_text(rows[0], is_trace=False)
+    logger.info("%s rows; %s is asked:\n%s", f"{len(rows):,}", rows[0].source, asked)
     return rows
 
 
@@ -75,17 +95,33 @@ def read_questions(config: PredictConfig) -> Inputs:
     return Inputs([], _read_rows(config, task, fit), load_matcher(None), fit.encoder)
 
 
+def _as_csv(rows: Sequence[Example], predictions: Sequence[Prediction]) -> bytes:
+    """Returns a table with each row's text, or its images, beside its prediction."""
+    table: list[list[object]] = [["id", "input", "prediction", "confidence"]]
+    for row, line in zip(rows, predictions, strict=True):
+        text = row.question.removesuffix(row.task_question or "").removesuffix("\n\n")
+        parts = [*(str(image.path) for image in row.images), text]
+        table.append([row.id, "\n".join(filter(None, parts)), line["prediction"], line["confidence"]])
+    return csv_file(table)
+
+
 def _save(config: PredictConfig, answers: Answers) -> list[Prediction]:
     _check_free(config)  # again, since answering may have taken hours
     predictions = unlabelled_predictions(answers.rows, answers.replies)
-    _OUTPUTS.commit({config.output: json_lines(predictions)})
-    n_cut_off = sum(row["cut_off"] for row in predictions)
+    n_cut_off = sum(line["cut_off"] for line in predictions)
     if n_cut_off:
         logger.warning("warning: %d replies were cut off; raise --max-new-tokens", n_cut_off)
-    n_unread = sum(row["prediction"] is None for row in predictions)
+    n_unread = sum(line["prediction"] is None for line in predictions)
     if n_unread:
         logger.warning("warning: %d replies name no answer or no one choice; their prediction is null", n_unread)
-    logger.info("saved %s predictions in %s", f"{len(predictions):,}", config.output)
+    if config.min_confidence:
+        unsure = [line for line in predictions if line["confidence"] < config.min_confidence]
+        for line in unsure:
+            line["prediction"] = None
+        logger.info("%s predictions are under --min-confidence, and null", f"{len(unsure):,}")
+
+    is_csv = config.output.suffix.lower() == ".csv"
+    _OUTPUTS.commit({config.output: _as_csv(answers.rows, predictions) if is_csv else json_lines(predictions)})
     return predictions
 
 
@@ -102,7 +138,7 @@ def _predict_served(config: PredictConfig) -> list[Prediction]:
         return _save(config, answers)
 
 
-def run(config: PredictConfig) -> list[Prediction]:
+def predictions_for(config: PredictConfig) -> list[Prediction]:
     if config.base_url is not None:
         return _predict_served(config)
     inputs = read_questions(config)  # before torch is imported, so that an error in the data does not wait for it
@@ -110,3 +146,9 @@ def run(config: PredictConfig) -> list[Prediction]:
 
     with join_ranks() as ranks:
         return predict(config, inputs, ranks, show_progress=is_first_rank())
+
+
+def run(config: PredictConfig) -> list[Prediction]:
+    predictions = predictions_for(config)
+    logger.info("saved %s predictions in %s", f"{len(predictions):,}", config.output)
+    return predictions

@@ -15,13 +15,15 @@ from raft_fast.commands.inputs import Inputs, read_inputs
 from raft_fast.commands.settings import resolve, with_actual_precision
 from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
+from raft_fast.evaluation.calibration import fitted_temperature
 from raft_fast.evaluation.metrics import describe, summarise
 from raft_fast.evaluation.replies import RowReply, generation_seconds, judged_predictions
+from raft_fast.evaluation.settings import check_rankable, ranked_form
 from raft_fast.evaluation.trained_on import record_of
 from raft_fast.serving.card import CARD_NAME, card_text
 from raft_fast.store import files
 from raft_fast.store.run_folder import RunFolder, run_identity
-from raft_fast.store.trained import answers_with_reasoning
+from raft_fast.store.trained import answers_with_reasoning, task_to_save, trained_task
 
 if TYPE_CHECKING:
     from raft_fast.engine.engine import Engine
@@ -96,14 +98,21 @@ class _Validation:
 
         config = self.config
         rows = self.inputs.held_out
-        predictor = Predictor(self.engine, self.inputs.encoder, rows, config, answers_with_reasoning(config))
+        reasoning = answers_with_reasoning(config)
+        task = task_to_save(self.inputs.encoder.task, config) if step else trained_task(config)
+        form = ranked_form(config, task, reasoning)
+        predictor = Predictor(self.engine, self.inputs.encoder, rows, config, reasoning, form)
         replies: list[RowReply] = []
         for _, of_chunk in predictor.ask(rows):
             replies += of_chunk
             if on_progress:
                 on_progress()
+        temperature = None
+        if not self.inputs.validates_on_training_rows:
+            temperature = fitted_temperature(rows, replies, self.inputs.matcher)
+        replies = [reply.calibrated(temperature) for reply in replies]
         predictions = judged_predictions(rows, replies, self.inputs.matcher)
-        metrics = {"step": step} | summarise(predictions, generation_seconds(replies))
+        metrics = {"step": step, "temperature": temperature} | summarise(predictions, generation_seconds(replies))
         logger.info("held out, step %d: %s", step, describe(metrics))
         self.log.show(metrics, section="validation")
 
@@ -161,6 +170,7 @@ def train(
     from raft_fast.store.run_log import RunLog
     from raft_fast.training import loop
 
+    check_rankable(config, inputs.held_out)
     config = config.in_steps(len(inputs.training))
     folder = RunFolder(config.output)
     with ExitStack() as stack:

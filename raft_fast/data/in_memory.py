@@ -28,6 +28,15 @@ def is_path(data: Any) -> bool:
     return all(isinstance(item, str | os.PathLike) for item in items)
 
 
+def as_row(item: Any) -> Any:
+    """Returns the row of a text or an image alone, and anything else as it is."""
+    if isinstance(item, str):
+        return {"text": item}
+    if isinstance(item, Image.Image | os.PathLike):
+        return {"image": item}
+    return item
+
+
 def _as_json(value: Any) -> Any:
     if isinstance(value, Image.Image):
         file, has_png_mode = io.BytesIO(), value.mode in ("1", "L", "LA", "P", "RGB", "RGBA")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from string import ascii_uppercase
 from typing import TypeVar
 
 from raft_fast.batch.example import MOST_CHOICES, Example
@@ -54,6 +55,18 @@ def _end_alike(rows: Sequence[Example]) -> bool:
     return ending is not None and len(rows) > 1 and all(poses(row.question, False, ending) for row in rows)
 
 
+def _answer_form(rows: Sequence[Example]) -> str | None:
+    """Returns how the rows that have classes or choices all give theirs: as "names" or as "letters". Else None."""
+    closed = [row for row in rows if row.choices or row.classes]
+    if not closed:
+        return None
+    if all(row.answer in (row.choices or row.classes) for row in closed):
+        return "names"
+    if all(row.answer in set(ascii_uppercase[: len(row.choices)]) for row in closed):
+        return "letters"
+    return None
+
+
 def task_of(training: Sequence[Example], base: Task) -> Task:
     """Returns `base` with the question, choices, classes and system prompt that the training rows have in common."""
     asked = [row for row in training if row.task_question]
@@ -70,7 +83,7 @@ def task_of(training: Sequence[Example], base: Task) -> Task:
     system = _only(row.system for row in training)
     classes = _only(row.classes for row in asked or training)
     found = {"question": question, "choices": choices or (), "classes": classes or (), "system": system, "rows": rows}
-    return base.model_copy(update=found)
+    return base.model_copy(update=found | {"ranks": _answer_form(training), "temperature": None})
 
 
 def asked_as_trained(row: Example, question: str, task: Task) -> Example:

@@ -137,7 +137,7 @@ class Engine:
 
     # Scoring and generation
 
-    def _most(self, count: int) -> int:
+    def most(self, count: int) -> int:
         """Returns the largest of the ranks' counts if they must keep step, and else this rank's own."""
         if self.plan.is_sharded:
             return int(self.ranks.max([count]))
@@ -147,11 +147,11 @@ class Engine:
         """Yields each of this rank's micro-batches with its token log-probabilities. Idle ones hold no sequences."""
         self.model.eval()
         images = self.model.images
-        idle_batches = [pack([], "none")] * (self._most(len(batches)) - len(batches))
+        idle_batches = [pack([], "none")] * (self.most(len(batches)) - len(batches))
         for batch in [*batches, *idle_batches]:
             if images:
                 missing = images.missing(batch.images)
-                must_encode = self._most(len(missing)) > 0
+                must_encode = self.most(len(missing)) > 0
                 batch = replace(batch, pixels=load_pixels(images.family, missing, must_encode))
             batch = batch.to(self.ranks.device)
             yield batch, self.forward(batch)
@@ -188,7 +188,7 @@ class Engine:
     @cached_property
     def _generator(self) -> Generator:
         model = self.model
-        most = self._most if self.plan.is_sharded else None
+        most = self.most if self.plan.is_sharded else None
         free_bytes = partial(free_bytes_beside, model.stock)
         return Generator(model.stock, model.family, free_bytes, model.images, model.patches, most)
 

@@ -1,21 +1,20 @@
-"""Runs a local model on rows: a generated reply to each, and the likelihood of its answers and traces."""
+"""Runs a local model on rows: a generated or ranked reply to each, and the likelihood of its answers and traces."""
 
 import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from string import ascii_uppercase
 from typing import Any
 
 from raft_fast.batch.example import MOST_CHOICES, Example
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
+from raft_fast.batch.trie import Node, Ranking
 from raft_fast.config import GenerationConfig
 from raft_fast.engine.engine import Engine
-from raft_fast.evaluation.replies import (
-    REASONING_TOKENS,
-    RowReply,
-    answer_limit,
-)
+from raft_fast.engine.ranking import rank
+from raft_fast.evaluation.replies import REASONING_TOKENS, RowReply, answer_limit, known_answers
 from raft_fast.judge import normalise, split_answer
 
 _PAIR_SEED = 0  # not the run's seed, so that every model is judged on the same pairs
@@ -47,13 +46,17 @@ class Predictor:
         rows: Sequence[Example],
         config: GenerationConfig,
         reasoning: bool,
+        form: str | None,
         likelihoods: bool = True,
     ) -> None:
+        """`form` is what `ranked_form` returns. Rows without known answers get a free reply all the same."""
         self.engine = engine
         self._encoder = encoder
         self._config = config
         self._reasoning = reasoning
+        self._form = form
         self._likelihoods = likelihoods
+        self._tries: dict[Sequence[str], Node] = {}
         self._all_answers = sorted({row.answer for row in rows})
         limit = config.max_new_tokens
         if limit is None and (reasoning or encoder.chat.may_think):
@@ -71,18 +74,51 @@ class Predictor:
             # Generation goes first, so that its time includes the vision encoder, as it would in service.
             if self._config.generate:
                 started = time.perf_counter()
-                replies = ranks.map(self._generate, chunk, rows_a_rank)
+                replies = ranks.map(self._answer, chunk, rows_a_rank)
                 seconds = float(ranks.max([time.perf_counter() - started]))
                 replies = [replace(reply, seconds=seconds / len(chunk)) for reply in replies]
             if self._likelihoods:
-                scores = ranks.map(self._score, chunk, rows_a_rank)
+                scores = ranks.map(self._score, list(zip(chunk, replies, strict=True)), rows_a_rank)
                 replies = [replace(reply, scores=own) for reply, own in zip(replies, scores, strict=True)]
             yield chunk, replies
+
+    def _answer(self, rows: Sequence[Example]) -> list[RowReply]:
+        closed = [row for row in rows if known_answers(row, self._form)]
+        replies = dict(zip(closed, self._rank(closed), strict=True))
+        others = [row for row in rows if row not in replies]
+        if self.engine.most(len(others)):
+            replies |= dict(zip(others, self._generate(others), strict=True))
+        return [replies[row] for row in rows]
 
     def _generate(self, rows: Sequence[Example]) -> list[RowReply]:
         prompts = [self._encoder.prompt(row, is_trace=self._reasoning) for row in rows]
         generated = self.engine.generate(prompts, self._decoding, self._config.generation_batch_size)
         return [RowReply(reply.text, reply.n_tokens, is_cut_off=not reply.is_finished) for reply in generated]
+
+    def _trie(self, row: Example) -> Node:
+        answers = known_answers(row, self._form)
+        if not row.classes:  # its own choices, which no other row has
+            return self._encoder.trie(row, answers)
+        if answers not in self._tries:
+            self._tries[answers] = self._encoder.trie(row, answers)
+        return self._tries[answers]
+
+    def _rank(self, rows: Sequence[Example]) -> list[RowReply]:
+        prompts = [self._encoder.prompt(row) for row in rows]
+        replies = []
+        for row, ranking in zip(rows, rank(self.engine, prompts, list(map(self._trie, rows))), strict=True):
+            text = ranking.top[0]
+            if self._form == "letters" and row.choices:
+                ranking = replace(ranking, top=[row.choices[ascii_uppercase.index(letter)] for letter in ranking.top])
+            replies.append(RowReply(text, ranking.n_tokens, decode="ranked", ranking=ranking))
+        return replies
+
+    def _ranked_rivals(self, row: Example, ranking: Ranking | None) -> dict[str, float]:
+        """Returns {a wrong answer: its log-probability}, as far as the ranking has scored them."""
+        if ranking is None or self._form != "names" or row.answer not in known_answers(row, "names"):
+            return {}
+        scored = zip(ranking.top, ranking.logprobs.tolist(), strict=False)
+        return {answer: logprob for answer, logprob in scored if answer not in row.accepted_answers}
 
     def _rivals(self, row: Example) -> dict[str, TokenSequence]:
         """Returns {alternative: its sequence}, for those that fit the context. Another row's answer may not."""
@@ -93,21 +129,28 @@ class Predictor:
                 rivals[answer] = sequence
         return rivals
 
-    def _score(self, rows: Sequence[Example]) -> list[dict[str, Any]]:
+    def _score(self, answered: Sequence[tuple[Example, RowReply]]) -> list[dict[str, Any]]:
         """Returns, for each row, the log-probabilities of its answer, of a pair of traces, and of its best rival."""
-        all_rivals = [self._rivals(row) for row in rows]
+        all_rivals = []  # for each row, those that its ranking has scored, and those that are scored here
         groups = []  # each is the answer, the right trace, the wrong trace, and then the rivals
-        for row, rivals in zip(rows, all_rivals, strict=True):
-            groups.append([*self._encoder.drawn(draw_traces(row, _PAIR_SEED)), *rivals.values()])
+        for row, reply in answered:
+            ranked = self._ranked_rivals(row, reply.ranking)
+            unscored = {} if ranked else self._rivals(row)
+            all_rivals.append((ranked, unscored))
+            groups.append([*self._encoder.drawn(draw_traces(row, _PAIR_SEED)), *unscored.values()])
+
         all_scores = []
-        for row, rivals, group, logprobs in zip(rows, all_rivals, groups, self.engine.score(groups), strict=True):
+        for number, logprobs in enumerate(self.engine.score(groups)):
+            row, _ = answered[number]
             scores: dict[str, Any] = {}
             names = ["answer", "positive", "negative"] if row.has_pair else ["answer"]
             for index, name in enumerate(names):
                 scores[f"{name}_logprob"] = logprobs[index]
-                scores[f"{name}_tokens"] = len(group[index].reply)
+                scores[f"{name}_tokens"] = len(groups[number][index].reply)
+            ranked, unscored = all_rivals[number]
+            rivals = ranked | dict(zip(unscored, logprobs[3:], strict=True))
             if rivals:
-                best_logprob, best_answer = max(zip(logprobs[3:], rivals, strict=True))
+                best_logprob, best_answer = max(zip(rivals.values(), rivals, strict=True))
                 scores["best_alternative"] = best_answer
                 scores["best_alternative_logprob"] = best_logprob
             all_scores.append(scores)

@@ -1,12 +1,16 @@
 """A model's reply to a row, whether it ran here or on a server, and the prediction that is read from it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from string import ascii_uppercase
+from typing import TYPE_CHECKING, Any, Literal
 
 from raft_fast.batch.example import Example
 from raft_fast.data.classes import class_labels, label_of
 from raft_fast.judge import Judgement, Matcher, answer_of, judge, normalise
+
+if TYPE_CHECKING:
+    from raft_fast.batch.trie import Ranking
 
 Prediction = dict[str, Any]
 
@@ -23,12 +27,37 @@ class RowReply:
     seconds: float = 0.0  # this row's share of the time spent generating
     scores: dict[str, Any] = field(default_factory=dict)  # log-probabilities, under their names in a prediction
     is_filtered: bool = False  # a server refused to answer, or its content filter ended the reply
+    decode: Literal["free", "ranked", "constrained"] = "free"  # "constrained": a server was held to the known answers
+    ranking: "Ranking | None" = None  # until `calibrated` turns it into the next two
+    top: list[dict[str, Any]] | None = None  # the likeliest answers, each with its probability
+    confidence: float | None = None
+
+    def calibrated(self, temperature: float | None) -> "RowReply":
+        """Returns the reply with its ranking as probabilities. Without a temperature, they give no confidence."""
+        if self.ranking is None:
+            return self
+        probabilities = self.ranking.probabilities(temperature or 1.0)
+        top = []
+        for answer, probability in zip(self.ranking.top, probabilities, strict=True):
+            top.append({"answer": answer, "probability": probability})
+        confidence = probabilities[0] if temperature else None
+        return replace(self, ranking=None, top=top, confidence=confidence)
 
     def fields(self) -> Prediction:
         fields: Prediction = {"output": self.text, "output_tokens": self.n_tokens, "cut_off": self.is_cut_off}
+        fields |= {"decode": self.decode, "top": self.top, "confidence": self.confidence}
         if self.is_filtered:
             fields["filtered"] = True
         return fields
+
+
+def known_answers(row: Example, form: str | None) -> Sequence[str]:
+    """Returns the replies that the row can have, as the choices' "letters" or as "names". Empty if it is open."""
+    if form is None:
+        return ()
+    if form == "letters" and row.choices:
+        return tuple(ascii_uppercase[: len(row.choices)])
+    return row.choices or row.classes
 
 
 def answer_limit(rows: Sequence[Example], length_of: Callable[[str], int]) -> int:
@@ -37,8 +66,8 @@ def answer_limit(rows: Sequence[Example], length_of: Callable[[str], int]) -> in
     for row in rows:
         if row.answer:
             expected.update(row.accepted_answers)
-        elif row.choices:
-            expected.update(row.choices)
+        elif row.choices or row.classes:
+            expected.update(row.choices or row.classes)
         else:
             return _OPEN_ANSWER_TOKENS
     return max(map(length_of, expected)) + _SPARE_ANSWER_TOKENS
@@ -54,7 +83,7 @@ def unlabelled_predictions(rows: Sequence[Example], replies: Sequence[RowReply])
     """Returns the lines that `predict` writes."""
     predictions = []
     for row, reply in zip(rows, replies, strict=True):
-        answer = answer_of(reply.text or "", row)
+        answer = reply.top[0]["answer"] if reply.top else answer_of(reply.text or "", row)
         predictions.append({"id": row.id, "source": row.source, "prediction": answer} | reply.fields())
     return predictions
 
@@ -65,7 +94,7 @@ def _class_fields(row: Example, reply: str, judgement: Judgement, classes: dict[
     if judgement.verdict == "right":
         return {"class": label, "predicted_class": label}
     named = answer_of(reply, row)
-    if named is not None and not row.choices:
+    if named is not None and not row.choices and named not in row.classes:
         named = classes.get(normalise(named))
     return {"class": label, "predicted_class": None if named == label else named}
 
@@ -82,6 +111,12 @@ def judged_predictions(rows: Sequence[Example], replies: Sequence[RowReply], mat
             prediction["prediction"] = judgement.answer or reply.text
             prediction["correct"] = judgement.verdict == "right"
             prediction["unreadable"] = judgement.verdict == "unreadable"
+            known = row.choices or row.classes
+            if reply.top:
+                verdicts = [judge(entry["answer"], row, matcher).verdict for entry in reply.top]
+                prediction["in_top"] = "right" in verdicts
+            elif known:
+                prediction["outside_classes"] = answer_of(reply.text, row) not in known
             if classes:
                 prediction |= _class_fields(row, reply.text, judgement, classes)
         predictions.append(prediction | reply.scores)

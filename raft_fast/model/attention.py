@@ -215,7 +215,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, batch: PackedBatch, backen
     """
     if backend == "blocks":
         return block_attention(query, key, value, batch, scoring.scale, scoring.window)
-    if len(batch.key_rows) > len(key):
+    if batch.kept or len(batch.key_rows) > len(key):
         key = gather_rows(key, batch.key_rows)
         value = gather_rows(value, batch.key_rows)
     lengths = Lengths(batch.cu_query_lengths, batch.cu_key_lengths, max(batch.query_lengths), max(batch.key_lengths))
@@ -250,4 +250,6 @@ def tree_attention(
     query = _tokens_first(query)
     key = _tokens_first(key)
     value = _tokens_first(value)
+    if packed_batch.kept:
+        key, value = packed_batch.kept.extend(module, key, value)
     return attend(query, key, value, packed_batch, attention_backend, scoring)[None], None

@@ -44,28 +44,27 @@ class _Block(NamedTuple):
 def _blocks(
     paths: Tensor, query_lengths: tuple[int, ...], key_lengths: tuple[int, ...], window: int | None
 ) -> list[_Block]:
-    """The tree is laid out depth first, so a token is seen by itself and by all rows up to the end of its subtree."""
-    n_tokens = sum(query_lengths)
-    rows = torch.arange(n_tokens)
-    subtree_ends = torch.empty_like(rows)
-    depths = torch.empty_like(rows)
-    for path in paths.split(key_lengths):
-        subtree_ends[path] = path[-1] + 1
-        depths[path] = rows[: len(path)]
+    """A token sees its segment's path, up to itself."""
+    own_lengths = torch.tensor(query_lengths)
+    path_lengths = torch.tensor(key_lengths)
+    path_ends = path_lengths.cumsum(0)
+    # For each token, the places in `paths` of the last key that it sees, and of the first.
+    lasts = torch.arange(sum(query_lengths)) + (path_ends - own_lengths.cumsum(0)).repeat_interleave(own_lengths)
+    firsts = (path_ends - path_lengths).repeat_interleave(own_lengths)
+    if window:
+        firsts = firsts.maximum(lasts - window + 1)
 
     blocks = []
-    for start in range(0, n_tokens, _BLOCK_TOKENS):
+    for start in range(0, len(lasts), _BLOCK_TOKENS):
         own = slice(start, start + _BLOCK_TOKENS)
-        queries = rows[own, None]
-        keys = (subtree_ends[: own.stop] > start).nonzero()[:, 0]
-        sees = (keys <= queries) & (queries < subtree_ends[keys])
-        if window:
-            sees &= depths[queries] - depths[keys] < window
-        is_seen = sees.any(0)
-        padding = (0, -int(is_seen.sum()) % _KEY_MULTIPLE)
-        keys = nn.functional.pad(keys[is_seen], padding)
-        sees = nn.functional.pad(sees[:, is_seen], padding)
-        blocks.append(_Block(own, keys, torch.where(sees[:, None], 0.0, -torch.inf)))
+        first = firsts[own, None]
+        last = lasts[own, None]
+        places = first + torch.arange(int((last - first).max()) + 1)
+        seen = paths[places.minimum(last)]  # [B, the longest path], in which a shorter path repeats its last key
+        keys = seen.flatten().bincount().nonzero()[:, 0]
+        mask = torch.full((len(seen), len(keys) + -len(keys) % _KEY_MULTIPLE), -torch.inf)
+        mask.scatter_(1, torch.searchsorted(keys, seen), 0.0)
+        blocks.append(_Block(own, nn.functional.pad(keys, (0, mask.shape[1] - len(keys))), mask[:, None]))
     return blocks
 
 

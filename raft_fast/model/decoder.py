@@ -169,6 +169,8 @@ class DecoderLayer:
             query = self.ops.norm(module.q_norm, query).output
             key = self.ops.norm(module.k_norm, key).output
         query, key = self.rope(query, key, cos, sin)
+        if batch.kept:
+            key, value = batch.kept.extend(module, key, value)
 
         window = self.family.sliding_window(module)
         softcap, _ = self.family.softcaps()

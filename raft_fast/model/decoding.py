@@ -20,6 +20,7 @@ from raft_fast.batch.tokenize import Decoding
 from raft_fast.errors import UserError
 from raft_fast.patches import Patches
 
+NOT_FINITE = "the model's logits are not finite; try --precision bfloat16 or float32"
 SPARE_TOKENS = 64  # by which a layer of the cache grows when it is full
 _DROP_SHARE = 1 / 8  # finished rows leave once they are this share of the batch, since that copies the cache
 
@@ -49,7 +50,7 @@ class Replies:
         tokens = self.choose(replies, logits.float())
         for reply, token in zip(replies, tokens.tolist(), strict=True):
             if token < 0:
-                raise UserError("the model's logits are not finite; try --precision bfloat16 or float32")
+                raise UserError(NOT_FINITE)
             if not self.is_done(reply):
                 self.tokens[reply].append(token)
         return tokens
@@ -154,9 +155,16 @@ class Batch:
         )
         return outputs.logits[:, -1].to(self._tokens.device)
 
-    def run_prompts(self) -> Tensor:
-        """Returns the logits [B, V] of each prompt's first new token."""
-        logits = self._forward(is_first_iteration=True)
+    def run_prompts(self, n_shared: int = 0) -> Tensor:
+        """Returns the logits [B, V] of each prompt's first new token. The first `n_shared` tokens run only once."""
+        if n_shared:
+            n_rows, width = self._tokens.shape
+            cache = {name: value for name, value in self._arguments.items() if value is self.cache}
+            self._model.get_decoder()(self._tokens[:1, :n_shared], **cache, use_cache=True)
+            self.cache.reorder_cache(self._tokens.new_zeros(n_rows))
+            logits = self._forward(next_sequence_length=width - n_shared)
+        else:
+            logits = self._forward(is_first_iteration=True)
         layers = self.cache.layers
         for index, layer in enumerate(layers):
             if type(layer) is DynamicLayer and layer.get_seq_length():
@@ -203,12 +211,14 @@ class Batch:
             self._arguments["position_ids"].zero_()
 
 
-def decode(batch: Batch, prompt_rows: Sequence[int], replies: Replies, most: Callable[[int], int]) -> None:
+def decode(
+    batch: Batch, prompt_rows: Sequence[int], replies: Replies, most: Callable[[int], int], n_shared: int = 0
+) -> None:
     """Generates the `replies`. `prompt_rows` holds, for each, the row of its prompt in the batch.
 
     `most` returns the largest of the ranks' values, if they must all run the model equally often.
     """
-    logits = batch.run_prompts()[list(prompt_rows)]
+    logits = batch.run_prompts(n_shared)[list(prompt_rows)]
     rows = list(prompt_rows)  # for each reply in `running`, its row in the batch
     running = list(range(len(prompt_rows)))
     while True:

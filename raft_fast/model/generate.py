@@ -5,6 +5,7 @@ This file sorts prompts into batches that fit in memory, and `decoding.py` gener
 
 import gc
 import logging
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -139,14 +140,21 @@ def _probe_row_selection(model: Any, decoding: Decoding) -> int:
     return batch.state_bytes()
 
 
+def cached_token_bytes(model: Any, family: Family) -> int:
+    """Returns the size of one token's keys and values in all layers."""
+    heads = family.size("num_attention_heads", 1)
+    head_size = family.size("head_dim", family.size("hidden_size", 4096) // heads)
+    key_width = family.size("num_key_value_heads", heads) * head_size
+    return 2 * model.dtype.itemsize * key_width * family.size("num_hidden_layers", 1)
+
+
 class _Memory:
     """Estimates what a batch needs, from the model's configuration."""
 
     def __init__(self, model: Any, family: Family, state_bytes: int) -> None:
         hidden = family.size("hidden_size", 4096)
         heads = family.size("num_attention_heads", 1)
-        key_width = family.size("num_key_value_heads", heads) * family.size("head_dim", hidden // heads)
-        self._cached_token = 2 * model.dtype.itemsize * key_width * family.size("num_hidden_layers", 1)
+        self._cached_token = cached_token_bytes(model, family)
         self._row = state_bytes + _BYTES_A_LOGIT * family.size("vocab_size", 2**18)
         # One layer's activations. In an adapter's layers they are float32.
         self._prompt_token = 4 * (3 * family.size("intermediate_size", 4 * hidden) + 4 * hidden)
@@ -334,7 +342,8 @@ class Generator:
             if not self._shares_prompt(batch, index):
                 prompts.append(wanted.prompt)
             prompt_rows.append(len(prompts) - 1)
-        inputs = self._inputs(prompts, decoding)
+        n_shared = self._shared_length(prompts, decoding)
+        inputs = self._inputs(prompts, decoding, n_shared)
 
         with ExitStack() as stack:
             features = self._features(prompts, images) if images else []
@@ -348,7 +357,7 @@ class Generator:
             seeds = [wanted.seed for wanted in batch]
             replies = Replies(decoding, stop_tokens, self._limit(prompts[-1], decoding), seeds)
             if self._spec.selects_rows:
-                decode(Batch(model, inputs, replies.limit), prompt_rows, replies, self._most)
+                decode(Batch(model, inputs, replies.limit), prompt_rows, replies, self._most, n_shared)
             else:
                 decode_stock(model, inputs, replies, self._in_lockstep)
 
@@ -359,13 +368,28 @@ class Generator:
             generated.append(Generated(text, len(tokens), has_stopped))
         return generated
 
-    def _inputs(self, prompts: Sequence[TokenSequence], decoding: Decoding) -> dict[str, Tensor]:
+    def _shared_length(self, prompts: Sequence[TokenSequence], decoding: Decoding) -> int:
+        """Returns how many first tokens to run once for all the prompts. Their padding then follows those tokens."""
+        if not self._is_packed or self._in_lockstep or len(prompts) == 1 or any(prompt.images for prompt in prompts):
+            return 0
+        longest = len(prompts[-1].tokens) + self._limit(prompts[-1], decoding)
+        # A window would count the padding, and longrope would take the shared tokens for a short sequence.
+        if longest > min(self._family.size("sliding_window", longest), self._family.longrope_limit):
+            return 0
+        beginnings = [prompt.tokens[:-1].tolist() for prompt in prompts]
+        return len(os.path.commonprefix(beginnings))  # noqa: RUF071 (not paths)
+
+    def _inputs(self, prompts: Sequence[TokenSequence], decoding: Decoding, n_shared: int) -> dict[str, Tensor]:
         """Returns the arguments of the model's `generate`, but for the images."""
         inputs = padded_inputs(prompts, to_generate=True, padding=decoding.stop_token)
         if self._is_packed and isinstance(self._family, VisionFamily):
             # The model would work out M-RoPE's positions from the pixels' grids, which it is not given.
             positions = [torch.from_numpy(prompt.positions.T) for prompt in prompts]
             inputs["position_ids"] = pad_sequence(positions, padding_side="left").transpose(0, -1).contiguous()
+        if n_shared:
+            places = inputs["attention_mask"].cumsum(1)  # 0 for padding
+            order = ((places == 0) | (places > n_shared)).argsort(dim=1, stable=True)
+            inputs = {name: value.gather(-1, order.expand_as(value)) for name, value in inputs.items()}
         return {name: value.to(self._model.device) for name, value in inputs.items()}
 
     def _features(self, prompts: Sequence[TokenSequence], images: ImageFeatures) -> list[Tensor]:

@@ -51,9 +51,26 @@ class PackedModel(ScoringModel):
                 packed_batch=batch,
                 attention_backend=self.kernels.attention,
             )
-        predictors = gather_rows(output.last_hidden_state.squeeze(0), batch.predictor_rows)
+        hidden = output.last_hidden_state.squeeze(0)
         _, softcap = self.family.softcaps()
+        if batch.kept and isinstance(self.head, FusedHead):
+            return self._branch_logprobs(hidden, batch, softcap)
+        predictors = gather_rows(hidden, batch.predictor_rows)
         return self.head(predictors, batch.targets, backend=self.kernels.loss, softcap=softcap)
+
+    def _branch_logprobs(self, hidden: Tensor, batch: PackedBatch, softcap: float | None) -> Tensor:
+        """The same where a token has many targets. The head runs for its first, and the others differ by a logit."""
+        rows, row_of_target, counts = batch.predictor_rows.unique_consecutive(return_inverse=True, return_counts=True)
+        firsts = counts.cumsum(0) - counts
+        logprobs = self.head(hidden[rows], batch.targets[firsts], backend=self.kernels.loss, softcap=softcap)
+
+        head = self.stock.get_output_embeddings()
+        logits = torch.linalg.vecdot(hidden[batch.predictor_rows].float(), head.weight[batch.targets].float())
+        if head.bias is not None:
+            logits += head.bias[batch.targets]
+        if softcap:
+            logits = softcap * (logits / softcap).tanh()
+        return logits + (logprobs - logits[firsts])[row_of_target]
 
     def _embed(self, batch: PackedBatch) -> dict[str, Any]:
         """Returns the decoder's inputs: the tokens' embeddings, with image features in the placeholders' rows."""

@@ -120,6 +120,7 @@ class RunCheckpointer:
         else:
             model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
         self._encoder.save(folder)
-        task_to_save(self._encoder.task, self._config).save(folder)
+        temperature = validation.get("temperature") if validation else None
+        task_to_save(self._encoder.task, self._config).model_copy(update={"temperature": temperature}).save(folder)
         (folder / RECIPE_NAME).write_bytes(as_yaml(self._config))
         self._write_card(folder, validation)

@@ -1,7 +1,9 @@
 """What the writer is built from: checksums, temporary files, syncing and locks."""
 
+import csv
 import errno
 import hashlib
+import io
 import json
 import logging
 import os
@@ -17,6 +19,8 @@ from raft_fast.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+# A spreadsheet takes a cell that starts like this for a formula. In some countries it splits cells at semicolons.
+_FORMULA_START = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])')
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|xls[xmb]?|ods|gz|bz2|xz|zip)(:|$)", re.IGNORECASE)
 _LARGE_FILE = 2**26  # bytes
@@ -135,6 +139,15 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def json_lines(rows: Iterable[Any]) -> bytes:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def csv_file(rows: Iterable[Iterable[object]]) -> bytes:
+    """Returns a table that a spreadsheet opens as it is: no text in it runs as a formula."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    for row in rows:
+        writer.writerow(_FORMULA_START.sub("'", cell) if isinstance(cell, str) else cell for cell in row)
+    return text.getvalue().encode("utf-8-sig")
 
 
 def json_file(content: Any) -> bytes:

@@ -65,7 +65,8 @@ def answers_with_reasoning(recipe: ObjectiveConfig) -> bool:
 
 def task_to_save(task: Task, recipe: ObjectiveConfig) -> Task:
     """Returns the task with all that prompting needs from the recipe, which a published folder may lack."""
-    return task.model_copy(update={"reasoning": answers_with_reasoning(recipe)})
+    ranks = task.ranks if OBJECTIVES[recipe.objective].imitates == "answer" else None
+    return task.model_copy(update={"reasoning": answers_with_reasoning(recipe), "ranks": ranks})
 
 
 def prompt_as_trained(folder: Path) -> dict[str, Any]:
@@ -110,8 +111,12 @@ def task_in(folder: Path) -> Task | None:
 
 def trained_task(config: ModelConfig) -> Task | None:
     """Returns the task of --adapter, or else that of --model. None if neither has one."""
-    task = task_in(config.adapter) if config.adapter else None
-    return task or task_in(Path(config.model))
+    if config.adapter is None:
+        return task_in(Path(config.model))
+    task = task_in(config.adapter)
+    if task is None and (task := task_in(Path(config.model))):  # another tool's adapter, on a model of ours
+        return task.model_copy(update={"ranks": None, "temperature": None})
+    return task
 
 
 def template_of_run(checkpoints: Path) -> TemplateOptions:

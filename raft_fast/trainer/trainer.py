@@ -64,7 +64,7 @@ def _switch_off_hub_kernels(model: Any) -> None:
 def _training_task(rows: list[Example], collator: RAFTCollator, is_stream: bool) -> Task:
     task = task_of(rows, collator.encoder.task)
     if is_stream and not (collator.config.classes or task.choices):
-        task = task.model_copy(update={"classes": ()})  # its first rows may not have them all
+        task = task.model_copy(update={"classes": (), "ranks": None})  # its first rows may not have them all
     return task.model_copy(update={"template": task.template.model_copy(update={"question_first": True})})
 
 
