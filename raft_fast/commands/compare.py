@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from raft_fast.batch.task import Task
 from raft_fast.commands.comparison.conclusion import conclude
 from raft_fast.commands.comparison.folder import ComparisonFolder, read_record, stored_split
 from raft_fast.commands.comparison.jobs import FIRST_STEPS, Job, Pace, describe_plan, jobs_of
@@ -27,7 +28,7 @@ from raft_fast.commands.settings import with_actual_precision
 from raft_fast.commands.train import train
 from raft_fast.config import Precision, TrainConfig, check_settings
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
-from raft_fast.evaluation.settings import EvalConfig
+from raft_fast.evaluation.settings import EvalConfig, check_rankable
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.serving.card import add_evaluations_to_card
 from raft_fast.store.files import locked
@@ -57,7 +58,7 @@ class Comparison:
     def evaluation_inputs(self, job: Job, config: EvalConfig) -> Inputs:
         """Weights are asked in the format, and ranked in the way, that their own task records."""
         encoder = copy.copy(self.rows.encoder)
-        own = trained_task(config) or encoder.task
+        own = trained_task(config) or Task(template=encoder.task.template)
         task = encoder.task.model_copy(update={"ranks": own.ranks, "temperature": own.temperature})
         if own.template.framing != task.template.framing:
             encoder = ModelFit(config, task.model_copy(update={"template": own.template})).encoder
@@ -95,6 +96,7 @@ def read_comparison(config: CompareConfig) -> Comparison:
         check_adapter(config.adapter)
     matcher = load_matcher(config.matcher)
     config, rows, folder = _rows_and_folder(config)
+    check_rankable(config, rows.splits["validation"] + rows.splits["test"])
     counts = [f"{len(of_split):,} for {split}" for split, of_split in rows.splits.items() if of_split]
     logger.info("rows: %s", ", ".join(counts))
     for warning in rows.warnings:

@@ -1,7 +1,5 @@
 """The paper's comparison table: a row for each method and a column for each data set."""
 
-import csv
-import io
 import re
 import statistics
 from collections import defaultdict
@@ -9,6 +7,7 @@ from collections.abc import Sequence
 
 from raft_fast.reporting.classes import Classes, pool_seeds
 from raft_fast.reporting.results import Result, grouped
+from raft_fast.store.files import csv_file
 
 # metric: its title, the factor that it is shown with, and its decimals
 METRICS = {
@@ -24,8 +23,6 @@ METRICS = {
     "output_tokens": ("Output tokens", 1, 1),
     "generation_seconds": ("Seconds to generate all answers", 1, 1),
 }
-# A spreadsheet takes a cell that starts like this for a formula. In some countries it splits cells at semicolons.
-_FORMULA_START = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])')
 
 
 def seeds_by_cell(results: Sequence[Result], metric: str) -> dict[tuple[str, str], list[Result]]:
@@ -142,12 +139,9 @@ def classes_by_test_set(results: Sequence[Result]) -> dict[str, dict[str, list[C
     return dict(found)
 
 
-def csv_table(results: Sequence[Result]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["metric", "method", "data", "seeds", "mean", "standard_deviation", "decode"])
+def csv_table(results: Sequence[Result]) -> bytes:
+    rows: list[list[object]] = [["metric", "method", "data", "seeds", "mean", "standard_deviation", "decode"]]
     for metric in METRICS:
-        for names, seeds in seeds_by_cell(results, metric).items():
-            inert = [_FORMULA_START.sub("'", name) for name in names]
-            writer.writerow([metric, *inert, len(seeds), *mean_and_spread(seeds, metric), seeds[0].decode])
-    return text.getvalue()
+        for (method, data), seeds in seeds_by_cell(results, metric).items():
+            rows.append([metric, method, data, len(seeds), *mean_and_spread(seeds, metric), seeds[0].decode])
+    return csv_file(rows)

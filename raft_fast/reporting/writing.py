@@ -28,7 +28,7 @@ def write_report(
 
     tables = markdown_tables(evaluations) or _NOTHING_EVALUATED
     page = [opening, _HEADING, tables]
-    contents = {folder / "results.csv": csv_table(evaluations).encode("utf-8-sig")}
+    contents = {folder / "results.csv": csv_table(evaluations)}
     with rc_context({"text.parse_math": False}):  # a dollar sign in a name is just that
         for name, figure in make_plots(evaluations, runs).items():
             contents[folder / f"{name}.png"] = png(figure)

@@ -125,6 +125,7 @@ def assert_as_alone(run_folder, tmp_path, saved="adapter"):
     raft_fast.evaluate(**trained, output=tmp_path / "test", overwrite=True, max_new_tokens=2, precision="float32")
     found, expected = (read_lines(folder / "test/predictions.jsonl") for folder in (run_folder, tmp_path))
     assert [row["output"] for row in found] == [row["output"] for row in expected]
+    assert [row["confidence"] for row in found] == pytest.approx([row["confidence"] for row in expected], rel=1e-3)
     assert [row["answer_logprob"] for row in found] == pytest.approx([row["answer_logprob"] for row in expected])
 
 
@@ -136,6 +137,10 @@ def test_one_file_gives_a_verdict_and_an_adapter_on_one_load(run, calls, tiny_mo
     assert [calls[f"{index}.png"] for index in range(10)] == [1] * 10
     results = results_of(tmp_path)
     assert (results["training_rows"], results["validation_rows"], results["test_rows"]) == (6, 2, 2)
+
+    ways = {name: method["decode"] for name, method in results["methods"].items()}
+    assert ways.pop("Untrained") == "free" and set(ways.values()) == {"ranked"}
+    assert all(line["confidence"] for line in read_lines(tmp_path / "out/runs/sft/seed-0/test/predictions.jsonl"))
 
     order = ["plan: 6 runs", "2 steps of 4 examples, which are 1.33 epochs", "[2 of 17]", "expected time", "[3 of 17]"]
     assert sorted(order, key=printed.index) == order
@@ -309,7 +314,7 @@ def test_runs_that_will_be_ranked_get_validation_rows_if_any_can_be_spared(read,
         comparison = read(*more, beta=1, seeds=1, unpaired="drop", **changes)
         return [job.method.objective for job in comparison.jobs if job.trains and job.run.eval_data]
 
-    assert validated("--objectives", "cot") == ["raft", "sft"]
+    assert validated("--objectives", "cot", "dpo") == ["raft", "sft"]
     assert validated(decode="free") == []
     assert validated(data=write(tmp_path / "one-shot.jsonl", rows("Train", 2))) == []
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raft_fast.commands.comparison.rows import Rows, has_candidates
+from raft_fast.commands.comparison.rows import Rows
 from raft_fast.commands.comparison.settings import CompareConfig, Method, methods_of, training_config
 from raft_fast.config import TrainConfig
+from raft_fast.evaluation.settings import ranked_form
+from raft_fast.store.trained import answers_with_reasoning, task_to_save
 
 FIRST_STEPS = 3  # the time is first estimated after so many
 
@@ -33,11 +35,13 @@ def jobs_of(config: CompareConfig, rows: Rows) -> list[Job]:
     RAFT goes first: most of the time is its runs', so its first steps tell the most about the whole.
     """
     methods = sorted(methods_of(config), key=lambda method: method.objective != "raft")
-    calibrates = has_candidates(rows.splits["validation"])
     jobs = [Job(config.output / "runs" / "untrained" / "test", "test")]
     for seed in range(config.seed, config.seed + config.seeds):
         for method in methods:
-            run = training_config(config, method, seed, calibrates)
+            run = training_config(config, method, seed)
+            is_ranked = ranked_form(run, task_to_save(rows.encoder.task, run), answers_with_reasoning(run))
+            if is_ranked and rows.splits["validation"]:  # to fit its temperature on
+                run = run.model_copy(update={"eval_data": config.rows_file("validation")})
             jobs.append(Job(run.output, "train", method, run))
             if method.objective == "raft" and len(config.raft_betas) > 1:
                 jobs.append(Job(run.output / "validation", "validation", method, run))

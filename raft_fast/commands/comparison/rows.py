@@ -1,6 +1,6 @@
 """Reads a comparison's rows, and splits them: for training, for validation, and for the test."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -54,17 +54,12 @@ def _read(config: CompareConfig, fit: ModelFit, task: Task | None) -> Splits:
     return Splits(good["train"], good.get("validation", []), good.get("test", []))
 
 
-def has_candidates(rows: Sequence[Example]) -> bool:
-    """Whether there are classes or choices to rank."""
-    return any(row.choices or row.classes for row in rows)
-
-
 def _with_held_out(given: Splits, config: CompareConfig) -> Splits:
     """Holds out of the training rows each split that the user gave no file for. It is the same for every seed.
 
     Validation rows that would only calibrate the confidence are held out if the rows can spare them.
     """
-    if has_candidates(given.train):
+    if any(row.choices or row.classes for row in given.train):
         with suppress(UserError):
             return _split(given, config, validates=True)
     return _split(given, config, config.needs_validation)

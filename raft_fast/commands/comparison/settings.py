@@ -125,11 +125,8 @@ def _shared(config: CompareConfig, kind: type[TrainConfig | EvalConfig]) -> dict
     return {name: value for name, value in config if name in names}
 
 
-def training_config(config: CompareConfig, method: Method, seed: int, calibrates: bool = False) -> TrainConfig:
-    """Returns the settings of one run. Those that its objective has no use for go back to their defaults.
-
-    With `calibrates`, a run that will be ranked gets the validation rows, to fit its temperature on.
-    """
+def training_config(config: CompareConfig, method: Method, seed: int) -> TrainConfig:
+    """Returns the settings of one run. Those that its objective has no use for go back to their defaults."""
     settings = _shared(config, TrainConfig)
     for name in unused_settings(method.objective):
         del settings[name]
@@ -137,10 +134,8 @@ def training_config(config: CompareConfig, method: Method, seed: int, calibrates
     settings["data"] = config.rows_file("train")
     if config.answer_format == "text":  # or `train` with this run's recipe would read the answers in another way
         settings["answer_format"] = "text"
-    if OBJECTIVES[method.objective].traces == "positive":  # it reasons before it answers
-        settings["decode"] = "free"
     settings["eval_data"] = None
-    if config.eval_every or (calibrates and settings["decode"] != "free"):
+    if config.eval_every:
         settings["eval_data"] = config.rows_file("validation")
     settings["output"] = config.output / "runs" / method.folder / f"seed-{seed}"
     return TrainConfig(**settings)
@@ -163,7 +158,7 @@ def evaluation_config(config: CompareConfig, run: TrainConfig | None, split: str
     if run is None:
         settings["output"] = config.output / "runs" / "untrained" / split
         return EvalConfig(**settings)
-    settings.update(output=run.output / split, reasoning=answers_with_reasoning(run), decode=run.decode)
+    settings.update(output=run.output / split, reasoning=answers_with_reasoning(run))
     if run.full_fine_tuning:
         settings["model"] = str(trained_weights(run))
     else:
