@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from raft_fast.batch.example import Example, Turn
+from raft_fast.batch.example import Turn
 from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.batch.template import OTHER_TEMPLATE, ChatTemplate
 from raft_fast.errors import UserError
@@ -36,11 +36,6 @@ _TAG_NAME = r"(?:\w{1,20}:)?(?:think|thinking|thought|reasoning)"
 _THOUGHT_START = re.compile(rf"<{_TAG_NAME}>|\[THINK\]|◁think▷", re.IGNORECASE)
 _THOUGHT_END = re.compile(rf"</{_TAG_NAME}>|\[/THINK\]|◁/think▷", re.IGNORECASE)
 _CHANNEL_NAME = re.compile(r"[a-z_]{0,16}")  # or a role's: a word alone between two special tokens
-
-
-def prompt_turns(example: Example, task: Task, is_trace: bool = False) -> list[Turn]:
-    """Returns the turns of x, or of x~, which has the task's instruction too."""
-    return example.turns(task.user_text(example, is_trace))
 
 
 def template_kwargs(task: Task, is_trace: bool = False) -> dict[str, bool]:
@@ -215,15 +210,12 @@ class ChatFormat:
         """Returns the tokens that follow the prompt's own: the reply in its frame, then the end of the turn."""
         reply = self._framed(reply, is_trace) + self._end_of_turn
         # No token spans a special one, so the text before the last of them has no bearing on the reply.
-        context = self._from_last_special(prompt)
+        context = "".join(self._special.split(prompt)[-2:])
         context_tokens = self.tokenize(context)
         whole = self.tokenize(context + reply)
         if whole[: len(context_tokens)] == context_tokens:
             return whole[len(context_tokens) :]
         return self.tokenize(reply)  # a token merged across the prompt's end, which generation cannot do
-
-    def _from_last_special(self, text: str) -> str:
-        return "".join(self._special.split(text)[-2:])
 
     def _framed(self, reply: str, is_trace: bool) -> str:
         if not is_trace:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raft_fast.batch.chat import ChatFormat, prompt_turns
+from raft_fast.batch.chat import ChatFormat
 from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.sampling import Draw
@@ -127,7 +127,7 @@ class SequenceEncoder:
         return self.answer_and_traces(example, example.answer, draw.positive, draw.negatives[0])
 
     def _prompt_text(self, example: Example, is_trace: bool) -> str:
-        prompt = self.chat.prompt(prompt_turns(example, self.task, is_trace), is_trace)
+        prompt = self.chat.prompt(example.turns(self.task.user_text(example, is_trace)), is_trace)
         return self.family.expand_images(prompt, example.images)
 
     def _encode(self, example: Example, replies: Iterable[str | None], is_trace: bool) -> list[TokenSequence]:

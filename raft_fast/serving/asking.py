@@ -1,6 +1,10 @@
-"""Asks a served model about rows, with the prompt and the limit that a local model would be given."""
+"""Asks a served model about rows, with the prompt and the limit that a local model would be given.
+
+A server cannot rank. Where a local model would, the server is held to the row's known answers with a grammar.
+"""
 
 import functools
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -11,20 +15,24 @@ from raft_fast.batch.chat import template_kwargs
 from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.task import Task
-from raft_fast.errors import loading, raise_problems
-from raft_fast.evaluation.replies import REASONING_TOKENS, RowReply, answer_limit
-from raft_fast.evaluation.settings import EvalConfig
+from raft_fast.errors import UserError, loading, raise_problems
+from raft_fast.evaluation.replies import REASONING_TOKENS, RowReply, answer_limit, known_answers
+from raft_fast.evaluation.settings import EvalConfig, ranked_form
 from raft_fast.serving.saved import SavedModel
+from raft_fast.serving.servers import grammar_fields
 from raft_fast.store.trained import trained_folder
 from raft_fast.teacher.bodies import exact_image_url
 from raft_fast.teacher.dialect import Generation
 from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, Reply, Request
 from raft_fast.teacher.server import ServerTeacher
 
+logger = logging.getLogger(__name__)
+
 ImageSize = Callable[[ImageFile], tuple[int, int]]
 OnReply = Callable[[Example, RowReply], object]
 
 _PIXELS_A_TOKEN = 28 * 28  # as for a teacher
+_UNLIKELY_REPLY = "walrus 7"
 
 
 def _default_limit(rows: Sequence[Example], trained: Path | None, reasoning: bool) -> int:
@@ -71,14 +79,18 @@ def _was_still_thinking(reply: RowReply) -> bool:
     return reply.is_cut_off and (not reply.text or reply.text.startswith("<think>"))
 
 
-def _as_row_reply(reply: Reply, seconds: float) -> RowReply:
+def _as_row_reply(reply: Reply, held_to: Sequence[str], seconds: float) -> RowReply:
     completion = reply.completions[0]
+    is_held = completion.text in held_to
+    if completion.ending == "cut_off":
+        is_held = any(answer.startswith(completion.text) for answer in held_to)
     return RowReply(
         completion.text,
         reply.completion_tokens or None,
         is_cut_off=completion.ending == "cut_off",
         is_filtered=completion.ending == "refused",
         seconds=seconds,
+        decode="constrained" if is_held else "free",
     )
 
 
@@ -91,8 +103,38 @@ class ServedPredictor:
         self._task = task
         self._has_answered_before = has_answered_before
         trained = trained_folder(config)
-        self._limit = config.max_new_tokens or _default_limit(rows, trained, config.reasoning)
+        self._reasoning = config.reasoning and config.decode != "ranked"
+        self._limit = config.max_new_tokens or _default_limit(rows, trained, self._reasoning)
         self._image_size = _image_size(config, trained) if any(row.images for row in rows) else _own_size
+        self._form = ranked_form(config, task, config.reasoning)
+        closed = [row for row in rows if known_answers(row, self._form)]
+        self._grammar_field = self._find_grammar_field(closed) if closed else None
+
+    def _server(self, limit: int, has_answered_before: bool) -> ServerTeacher:
+        switches = template_kwargs(self._task, self._reasoning)
+        generation = Generation(self._config.model, "--model", limit, template_kwargs=switches)
+        return ServerTeacher(self._config, generation, self._image_url, has_answered_before)
+
+    def _prompt(self, row: Example) -> Example:
+        return replace(row, question=self._task.user_text(row, self._reasoning), choices=())
+
+    def _find_grammar_field(self, rows: Sequence[Example]) -> str | None:
+        """Returns the field that makes this server give an unlikely reply. Most ignore the others in silence."""
+        server = self._server(limit=32, has_answered_before=True)  # so that a refusal is not blamed on --model
+        prompt = self._prompt(min(rows, key=lambda row: len(row.question)))
+        replies: list[Reply] = []
+        for name, value in grammar_fields([_UNLIKELY_REPLY]).items():
+            server.answer([Request("probe", prompt, 1, 0, {name: value})], lambda _, reply: replies.append(reply))
+            if any(completion.text == _UNLIKELY_REPLY for completion in replies[-1].completions):
+                return name
+        problem = f"the server cannot be held to the classes ({replies[0].failure or 'it ignores a grammar'})"
+        if self._config.decode == "ranked":
+            raise UserError(f"{problem}; use llama.cpp, vLLM or SGLang, or --decode free")
+        logger.warning("warning: %s; falling back to free replies", problem)
+        return None
+
+    def _held_to(self, row: Example) -> Sequence[str]:
+        return known_answers(row, self._form) if self._grammar_field else ()
 
     def ask(self, rows: Sequence[Example], on_reply: OnReply) -> dict[Example, str]:
         """Calls `on_reply` for each row, as its reply arrives. Returns {a row that the server refused: why}.
@@ -118,11 +160,13 @@ class ServedPredictor:
 
     def _ask(self, rows: Sequence[Example], limit: int, on_reply: OnReply) -> dict[Example, str]:
         """Raises a UserError for the rows on which the server keeps failing, once it has answered the others."""
-        config = self._config
         missing = {}
+        fields_for = functools.cache(grammar_fields)  # rows share their classes, which may be thousands
         for index, row in enumerate(rows):
-            prompt = replace(row, question=self._task.user_text(row, config.reasoning), choices=())
-            missing[row] = Request(str(index), prompt, count=1, n_stored=0)
+            fields = {}
+            if self._grammar_field and self._held_to(row):
+                fields[self._grammar_field] = fields_for(self._held_to(row))[self._grammar_field]
+            missing[row] = Request(str(index), self._prompt(row), count=1, n_stored=0, fields=fields)
         failures: dict[Example, Reply] = {}
         last_arrival = time.perf_counter()
 
@@ -136,11 +180,9 @@ class ServedPredictor:
             self._has_answered_before = True
             seconds = time.perf_counter() - last_arrival
             last_arrival += seconds
-            on_reply(row, _as_row_reply(reply, seconds))
+            on_reply(row, _as_row_reply(reply, self._held_to(row), seconds))
 
-        switches = template_kwargs(self._task, config.reasoning)
-        generation = Generation(config.model, "--model", limit, template_kwargs=switches)
-        server = ServerTeacher(config, generation, self._image_url, self._has_answered_before)
+        server = self._server(limit, self._has_answered_before)
         for _ in range(MOST_FAILED_ROUNDS):
             if missing:
                 server.answer(list(missing.values()), receive)

@@ -16,14 +16,40 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.task import TASK_NAME, Task
 from raft_fast.config import TrainConfig
 from raft_fast.evaluation.metrics import describe
+from raft_fast.evaluation.replies import known_answers
 from raft_fast.evaluation.trained_on import TrainedOn, read_trained_on
 from raft_fast.serving.saved import SavedModel
-from raft_fast.serving.servers import BASE_URL, Server, adapter_servers, export_command, whole_model_servers
+from raft_fast.serving.servers import (
+    BASE_URL,
+    Server,
+    adapter_servers,
+    export_command,
+    grammar_fields,
+    whole_model_servers,
+)
 from raft_fast.store.outputs import Outputs
 from raft_fast.store.recipes import as_public_yaml, is_local
 from raft_fast.store.trained import answers_with_reasoning, evaluations_of, training_recipe
 
 CARD_NAME = "README.md"
+
+_FREE_REQUEST = """reply = client.chat.completions.create(**request, extra_body=options)
+print(reply.choices[0].message.content)"""
+_HELD_REQUEST = """answers = {answers!r}
+grammar = {grammar!r}
+held = {{"grammar": grammar, "ebnf": grammar, "structured_outputs": {{"grammar": grammar}}}}  # llama.cpp, SGLang, vLLM
+try:
+    reply = client.chat.completions.create(**request, extra_body=options | held)
+except openai.UnprocessableEntityError:  # transformers serve takes no grammar
+    reply = client.chat.completions.create(**request, extra_body=options)
+answer = reply.choices[0].message.content.strip()
+print(answer if answer in answers else None)"""
+_SERVED_AND_RANKED = (
+    "`raft-fast predict` ranks the possible answers, and takes the likeliest. A server takes the likeliest token at "
+    "each step instead, so it gives no confidence, and some of its answers differ. "
+    "`transformers serve` and Ollama take no grammar. The two `eval` commands below, without `--decode free`, "
+    "measure the difference for this model."
+)
 
 
 def _fence(text: str, shortest: int) -> str:
@@ -74,56 +100,59 @@ def _introduction(saved: SavedModel, base_model: str | None, trained_on: Trained
     return [f"# {_code(name)}", text]
 
 
-def _example_text(task: Task, has_image: bool, reasoning: bool) -> str:
-    """Returns the last turn of a prompt, with capitals in place of what each row brings."""
-    if not task.question:
-        question = "YOUR QUESTION"
-    elif has_image:
-        question = task.question
-    else:
-        question = f"YOUR TEXT\n\n{task.question}"
-    return task.user_text(Example("", question, "", task.choices), is_trace=reasoning)
+def _example_row(task: Task, has_image: bool) -> Example:
+    """Returns a row with capitals in place of what each row brings."""
+    question = "YOUR QUESTION"
+    if task.question:
+        question = task.question if has_image else f"YOUR TEXT\n\n{task.question}"
+    choices = task.choices
+    if task.ranks and not (task.choices or task.classes):
+        choices = "YOUR FIRST CHOICE", "YOUR SECOND CHOICE"
+    return Example("", question, "", choices, classes=task.classes)
 
 
-def _request(task: Task, text: str, has_image: bool, reasoning: bool, model: str) -> str:
+def _request(task: Task, row: Example, has_image: bool, reasoning: bool, model: str) -> str:
     """Returns a Python program that asks a server."""
-    lines = ["from openai import OpenAI", ""]
+    lines = ["import openai", ""]
     content = "text"
     if has_image:
         lines = ["from base64 import b64encode", "from pathlib import Path", "", *lines]
         lines.append('url = "data:image/jpeg;base64," + b64encode(Path("photo.jpg").read_bytes()).decode()')
         content = '[{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]'
-    lines.append(f"text = {text!r}")
+    lines.append(f"text = {task.user_text(row, reasoning)!r}")
     lines.append("messages = [")
     if task.system:
         lines.append(f'    {{"role": "system", "content": {task.system!r}}},')
     lines.append(f'    {{"role": "user", "content": {content}}},')
     lines.append("]")
-    lines.append(f'client = OpenAI(base_url="{BASE_URL}", api_key="none")')
-    arguments = f"model={model!r}, messages=messages, temperature=0"
-    switches = template_kwargs(task, reasoning)
-    if switches:  # llama.cpp turns thinking on unless it is told otherwise
-        lines.append(f'extra_body = {{"chat_template_kwargs": {switches!r}}}')
-        arguments += ", extra_body=extra_body"
-    lines.append(f"reply = client.chat.completions.create({arguments})")
-    lines.append("print(reply.choices[0].message.content)")
+    lines.append(f'request = {{"model": {model!r}, "messages": messages, "temperature": 0}}')
+    switches = template_kwargs(task, reasoning)  # llama.cpp turns thinking on unless it is told otherwise
+    lines.append(f"options = { ({'chat_template_kwargs': switches} if switches else {})!r}")
+    lines.append(f'client = openai.OpenAI(base_url="{BASE_URL}", api_key="none")')
+    answers = known_answers(row, task.ranks)
+    if answers:
+        lines.append(_HELD_REQUEST.format(answers=list(answers), grammar=grammar_fields(answers)["grammar"]))
+    else:
+        lines.append(_FREE_REQUEST)
     return "\n".join(lines)
 
 
 def _task_section(saved: SavedModel, task: Task, reasoning: bool, has_image: bool, model: str) -> list[str]:
-    text = _example_text(task, has_image, reasoning)
+    row = _example_row(task, has_image)
     parts = ["## Task", "Ask it as it was trained: with this prompt, this folder's chat template, and greedy decoding."]
     if task.system:
         parts += ["The system prompt:", _block(task.system, "text")]
     parts.append("The user's turn is the image, and then:" if has_image else "The user's turn:")
-    parts.append(_block(text, "text"))
+    parts.append(_block(task.user_text(row, reasoning), "text"))
     if task.rows == "mixed":
         parts.append("Other training rows had a question of their own, and were asked that without these choices.")
     if task.rows == "unknown":
         parts.append("No one question and list of choices is known for all its training rows.")
-    if not task.choices:
+    if not (row.choices or row.classes):
         parts.append("Any choices follow the question, each on a line of its own: `A. first`, `B. second`.")
     parts.append("It reasons, and then answers." if reasoning else "It replies with the answer alone.")
+    if task.classes:
+        parts += [f"Its {len(task.classes):,} classes:", _block("\n".join(task.classes), "text")]
     if saved.needs_scaled_images:
         parts.append(
             f"Training scaled larger images down to {task.max_image_tokens} tokens. This model's processor has no "
@@ -132,7 +161,9 @@ def _task_section(saved: SavedModel, task: Task, reasoning: bool, has_image: boo
     elif saved.image_processor:
         parts.append(f"The processor in this folder scales an image to at most {task.max_image_tokens} tokens.")
     parts.append("An example request to one of the servers below:")
-    parts.append(_block(_request(task, text, has_image, reasoning, model), "python"))
+    parts.append(_block(_request(task, row, has_image, reasoning, model), "python"))
+    if task.ranks:
+        parts.append(_SERVED_AND_RANKED)
     return parts
 
 
@@ -146,6 +177,7 @@ def _server_parts(servers: Sequence[Server]) -> list[str]:
 
 def _checking_commands(saved: SavedModel, name: str, served: str) -> str:
     evaluate = ["raft-fast", "eval", "--adapter" if saved.lora else "--model", name, "--data", "test.jsonl"]
+    evaluate += ["--decode", "free"]
     local = [*evaluate, "--output", "local", "--precision", saved.dtype]
     remote = [*evaluate, "--output", "served", "--base-url", BASE_URL]
     if saved.lora:

@@ -1,9 +1,11 @@
-"""The commands that serve a trained model with the prompt, the image size and the precision of its training."""
+"""The commands that serve a model with its trained prompt, image size and precision, and how to hold its answers."""
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from raft_fast.serving.saved import SavedModel
 
@@ -24,12 +26,18 @@ class Server:
     note: str = ""
 
 
+def grammar_fields(answers: Sequence[str]) -> dict[str, Any]:
+    """Returns a request's fields that allow only these replies: llama.cpp's, SGLang's and vLLM's.
+
+    A JSON schema would make the model write quotes that it never learnt. Some templates put a space before a reply.
+    """
+    literals = [json.dumps(answer, ensure_ascii=False) for answer in answers]
+    grammar = f'root ::= " "? ({" | ".join(literals)})'
+    return {"grammar": grammar, "ebnf": grammar, "structured_outputs": {"grammar": grammar}}
+
+
 def _trust(saved: SavedModel) -> str:
     return " --trust-remote-code" if saved.recipe and saved.recipe.trust_remote_code else ""
-
-
-def _sglang_has_it(saved: SavedModel) -> bool:
-    return not saved.cuts_tiles
 
 
 def export_command(saved: SavedModel, adapter: str, output: str) -> str:
@@ -70,7 +78,7 @@ def whole_model_servers(saved: SavedModel, folder: str) -> list[Server]:
         Server("transformers", [f"transformers serve {path}{options}"], "It needs `transformers[serving]`."),
         Server("vLLM", [_VLLM.format(path) + options], rounds),
     ]
-    if _sglang_has_it(saved):
+    if not saved.cuts_tiles:  # SGLang has no SmolVLM
         command = _SGLANG.format(path) + options
         if saved.dtype == "float32":  # its default attention kernels are written for 16 bits
             command += " --attention-backend torch_native"
@@ -80,12 +88,7 @@ def whole_model_servers(saved: SavedModel, folder: str) -> list[Server]:
 
 
 def adapter_servers(saved: SavedModel, adapter: str, base_model: str) -> list[Server]:
-    """Returns the ways to serve an adapter unmerged, if there are any.
-
-    The server then uses the base model's processor and template, so the commands set both.
-    """
-    if saved.why_merge_first:
-        return []
+    """Returns the ways to serve an adapter unmerged. They replace the base model's template and image size."""
     dtype = "float16" if saved.recipe and saved.recipe.precision == "float16" else "bfloat16"
     options = f" --dtype {dtype}{_trust(saved)} --enable-lora"
     if saved.has_chat_template:
@@ -100,7 +103,7 @@ def adapter_servers(saved: SavedModel, adapter: str, base_model: str) -> list[Se
         vllm += " --mm-processor-kwargs " + shlex.quote(json.dumps(saved.image_options))
         sglang += " --mm-process-config " + shlex.quote(json.dumps({"image": saved.image_options}))
     servers = [Server("vLLM", [vllm], f"Ask for the model `{ADAPTER_NAME}`.")]
-    if _sglang_has_it(saved):
+    if not saved.cuts_tiles:  # SGLang has no SmolVLM
         servers.append(Server("SGLang", [sglang], f"Ask for the model `base:{ADAPTER_NAME}`."))
     return servers
 

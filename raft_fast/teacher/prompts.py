@@ -4,9 +4,9 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -88,6 +88,7 @@ class Request:
     prompt: Example  # its `question` is the whole user turn
     count: int
     n_stored: int  # how many this key has already
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)  # further ones for a server
 
 
 @dataclass(frozen=True)

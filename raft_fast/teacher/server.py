@@ -124,7 +124,8 @@ class ServerTeacher:
         has_dropped_a_field = False
         while True:
             fields = dialect.fields(request.count)
-            body = {"model": self._generation.model, "messages": messages} | fields | self._extra_fields
+            body = {"model": self._generation.model, "messages": messages} | fields
+            body |= request.fields | self._extra_fields
             response = await self._connection.post(client, body, self._is_model_known, "n" in fields)
             if response.has_timed_out and "n" in fields:
                 dialect.ask_for_fewer_than(fields["n"])

@@ -23,7 +23,11 @@ def classifier(tiny_model, train_here, evaluate_here, tmp_path_factory):
     settings |= {"eval_data": folder / "train", "objective": "sft", "steps": 2, "batch_size": 2, "max_new_tokens": 2}
     train_here(**settings, output=folder / "run", max_image_tokens=4, startup_check=False)
     evaluate_here(
-        "--no-startup-check", adapter=folder / "run/adapter", data=folder / "test", output=folder / "run/test"
+        "--no-startup-check",
+        adapter=folder / "run/adapter",
+        data=folder / "test",
+        output=folder / "run/test",
+        decode="free",
     )
     (folder / "train").rename(folder / "moved")
     assert run_command("export", flags({"adapter": folder / "run/adapter", "output": folder / "merged"})) == 0

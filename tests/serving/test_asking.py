@@ -16,6 +16,7 @@ from raft_fast.families import load_family
 from reference import tiny
 from reference.trainer import stock_model
 from tests.launching import flags, read_lines
+from tests.serving.test_served import obeying
 
 
 def completion(text, finish_reason="stop", n_tokens=1):
@@ -56,17 +57,27 @@ def test_a_served_export_and_the_export_alone_answer_as_the_adapter(classifier, 
     adapter = shutil.copytree(classifier / "run/adapter", tmp_path / "adapter")
     (adapter / "adapter_model.safetensors").unlink()
     server.behaviour = stock_server(classifier / "merged")
-    served = {"base_url": server.url, "model": "mine", "adapter": adapter, "concurrency": 1}
+    served = {"base_url": server.url, "model": "mine", "adapter": adapter, "concurrency": 1, "decode": "free"}
     metrics = raft_fast.evaluate(**served, data=classifier / "test", output=tmp_path / "eval")
     assert replies(tmp_path / "eval/predictions.jsonl") == expected
     assert {(body["model"], body["temperature"]) for body in server.requests} == {("mine", 0)}
     assert metrics["overlap"] == {"training_rows": 1, "unseen_classes": ["blue"], "unseen_class_rows": 2}
     assert metrics["sft_loss"] is None and metrics["training"] is None
 
-    for name, source in {"served.jsonl": served, "merged.jsonl": {"model": classifier / "merged"}}.items():
+    alone = {"model": classifier / "merged", "decode": "free"}
+    for name, source in {"served.jsonl": served, "merged.jsonl": alone}.items():
         assert run_command("predict", flags(source | {"data": classifier / "test", "output": tmp_path / name})) == 0
         # The longest answer is "blue", so `eval` allowed a token more.
         assert [own[0][:10] for own in replies(tmp_path / name)] == [own[0][:10] for own in expected]
+
+
+@pytest.mark.parametrize(("field", "decode"), [("ebnf", "constrained"), (None, "free")])
+def test_a_result_says_whether_the_server_was_held(classifier, server, tmp_path, field, decode):
+    server.behaviour = obeying(field)
+    settings = {"base_url": server.url, "model": classifier / "merged", "data": classifier / "test"}
+    assert raft_fast.evaluate(**settings, output=tmp_path)["decode"] == decode
+    lines = read_lines(tmp_path / "predictions.jsonl")
+    assert {(line["decode"], line["outside_classes"]) for line in lines} == {(decode, field is None)}
 
 
 def test_an_image_is_scaled_for_a_server_whose_processor_has_no_limit(tiny_model, server, tmp_path):

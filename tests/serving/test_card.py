@@ -12,10 +12,11 @@ from raft_fast.evaluation.trained_on import read_trained_on
 from raft_fast.families import load_family
 from raft_fast.serving.card import add_evaluations_to_card, card_text
 from raft_fast.serving.saved import SavedModel
-from raft_fast.serving.servers import BASE_URL, adapter_servers, whole_model_servers
+from raft_fast.serving.servers import BASE_URL, adapter_servers, grammar_fields, whole_model_servers
 from raft_fast.store.trained import training_recipe
 from tests.launching import write_recipe
 from tests.serving.conftest import QUESTION
+from tests.serving.test_served import obeying
 
 PROMPT = f"{QUESTION}\nA. red\nB. tan"
 
@@ -27,7 +28,7 @@ def blocks(card, language):
 @pytest.mark.parametrize("name", ["run/adapter", "merged"])
 def test_users_text_stays_text_and_no_path_is_published(classifier, tiny_model, name):
     card = (classifier / name / "README.md").read_text()
-    assert blocks(card, "text") == [PROMPT + "\n"]
+    assert blocks(card, "text") == [PROMPT + "\n", "red\ntan\n"]
     page = MarkdownIt().render(card)
     assert "<img" not in page and "<a " not in page and page.count("<h1>") == 1
     assert str(classifier.parent) not in card and str(tiny_model("qwen2_5_vl")[0]) not in card
@@ -57,7 +58,29 @@ def test_the_example_request_runs_and_sends_the_trained_prompt(classifier, serve
     exec(program.replace(BASE_URL, server.url), {})
     image = {"type": "image_url", "image_url": {"url": "data:image/jpeg;base64,YWJj"}}
     messages = [{"role": "user", "content": [image, {"type": "text", "text": PROMPT}]}]
-    assert server.requests == [{"model": "merged", "messages": messages, "temperature": 0}]
+    assert server.requests == [
+        {"model": "merged", "messages": messages, "temperature": 0} | grammar_fields(["red", "tan"])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "behaviour", "printed"),
+    [
+        ("names", obeying("grammar"), '<b>```"99'),
+        ("names", obeying("structured_outputs"), '<b>```"99'),
+        ("names", obeying(None), "None"),
+        ("names", obeying(None, refuses_others=True), "None"),
+        (None, obeying("grammar"), "tardy"),
+    ],
+)
+def test_a_card_lists_all_classes_and_its_request_prints_no_other(tmp_path, server, capsys, ranks, behaviour, printed):
+    classes = tuple(f'<b>```"{number}' for number in range(100))
+    Task(question="Which?", classes=classes, ranks=ranks).save(tmp_path)
+    card = card_text(tmp_path, None, None)
+    assert tuple(blocks(card, "text")[-1].splitlines()) == classes and "<b>" not in MarkdownIt().render(card)
+    server.behaviour = behaviour
+    exec(blocks(card, "python")[0].replace(BASE_URL, server.url), {})
+    assert capsys.readouterr().out == printed + "\n"
 
 
 def test_an_evaluation_is_shown_for_its_own_weights_alone(classifier, tiny_model, tmp_path):

@@ -115,3 +115,70 @@ def test_a_reply_is_kept_as_what_it_is(server, monkeypatch, behaviour, expected)
     [prediction] = judged_predictions([row], [ask(server, [row])[0]["1"]], load_matcher(None))
     assert expected.items() <= prediction.items()
     assert summarise([prediction], 1.0)["output_tokens"] is None  # the server did not say
+
+
+CLASSES = ("late", 'say "no"', "ré\\fund")
+GRAMMAR = 'root ::= " "? ("late" | "say \\"no\\"" | "ré\\\\fund")'
+TICKETS = [Example(str(n), f"Ticket {n}", "late", classes=CLASSES) for n in range(2)]
+FIELDS = "grammar", "ebnf", "structured_outputs"
+
+
+def obeying(field, refuses_others=False):
+    """Returns a behaviour that gives the last answer of that field's grammar, and without one an invented class."""
+
+    def answer(body, number):
+        if refuses_others and body.keys() & set(FIELDS) - {field}:
+            return 422, "Unexpected fields"
+        if field not in body:
+            return says("tardy")(body, number)
+        grammar = body[field]["grammar"] if field == "structured_outputs" else body[field]
+        return says(json.loads(grammar.removesuffix(")").partition("(")[2].split(" | ")[-1]))(body, number)
+
+    return answer
+
+
+@pytest.mark.parametrize("refuses_others", [False, True])
+@pytest.mark.parametrize("field", FIELDS)
+def test_a_server_is_held_to_the_classes_by_the_field_that_it_obeys(server, field, refuses_others):
+    server.behaviour = obeying(field, refuses_others)
+    arrived, _ = ask(server, [*TICKETS, PROMPTS[3]], Task(ranks="names"), concurrency=1)
+    replies = [(reply.text, reply.decode) for reply in arrived.values()]
+    assert replies == [(CLASSES[-1], "constrained")] * 2 + [("tardy", "free")]
+    sent = {name: value for name, value in server.requests[-2].items() if name in FIELDS}
+    assert sent == {field: {"grammar": GRAMMAR} if field == "structured_outputs" else GRAMMAR}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "decode", "expected"),
+    [
+        ("letters", "auto", "B"),
+        ("names", "auto", "no"),
+        (None, "ranked", "no"),
+        (None, "auto", "tardy"),
+        ("names", "free", "tardy"),
+    ],
+)
+def test_the_task_and_the_flag_say_what_a_server_is_held_to(server, ranks, decode, expected):
+    server.behaviour = obeying("grammar")
+    arrived, _ = ask(server, [Example("1", "Is it?", "", ("yes", "no"))], Task(ranks=ranks), decode=decode)
+    assert (arrived["1"].text, len(server.requests)) == (expected, 1 if expected == "tardy" else 2)
+
+
+def crashing(body, number):
+    return (500, "Crashed") if body.keys() & set(FIELDS) else says("late")(body, number)
+
+
+@pytest.mark.parametrize("behaviour", [says("late"), obeying(None, refuses_others=True), crashing])
+def test_a_server_without_grammars_does_not_pass_as_held(server, caplog, behaviour):
+    server.behaviour = behaviour
+    arrived, _ = ask(server, TICKETS, Task(ranks="names"), retries=0)
+    assert [reply.decode for reply in arrived.values()] == ["free"] * 2 and "falling back to free" in caplog.text
+    with pytest.raises(UserError, match=r"cannot be held.*--decode free"):
+        ask(server, TICKETS, decode="ranked", retries=0)
+    assert len(ask(server, TICKETS, Task(ranks="names"), decode="free")[0]) == 2
+
+
+def test_a_reply_that_escapes_its_grammar_is_free(server):
+    server.behaviour = lambda body, number: obeying("grammar" if number < 3 else None)(body, number)
+    arrived, _ = ask(server, TICKETS, decode="ranked", concurrency=1)
+    assert [reply.decode for reply in arrived.values()] == ["constrained", "free"]
