@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 class ResidentModel:
     """Give the same one to each call of `start`, and close each engine before the next one starts.
 
-    It keeps the stock model, and what was worked out for it: the kernels, the checks, the encoded images.
+    It keeps the stock model, and caches the choice of kernels, the checks' results and the encoded images.
     An engine that is not closed keeps its model, so the next one loads its own.
     """
 

@@ -29,7 +29,7 @@ Candidates = dict[str, list[str]]  # for each part, in the table's order
 _FLAGS = {"attention": "--attention", "loss": "--loss-backend", "layers": "--layer-kernels"}
 _USE_TRITON = "cublas", "triton", "liger", "compiled"
 _MEASURED_EXAMPLES = 8
-# Hidden values that a thread puts through the layers. Compiling takes about 20 s, and saves about 5 ns on each.
+# Tokens x hidden size x layers, for each thread. Compiling takes about 20 s, and saves about 5 ns on each value.
 _VALUES_THAT_REPAY_COMPILING = 1e10
 
 

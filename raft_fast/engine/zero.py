@@ -21,8 +21,8 @@ MOMENTS = "exp_avg", "exp_avg_sq"
 EVERYTHING = 2**62
 
 
-def _is_not_of_overflow(record: logging.LogRecord) -> bool:
-    """DeepSpeed says that it skips the step. We take it again, or stop with a message of our own."""
+def _without_overflow_message(record: logging.LogRecord) -> bool:
+    """A log filter. DeepSpeed would say that it skips the step, but we retry it or stop with our own message."""
     return "OVERFLOW!" not in record.getMessage()
 
 
@@ -35,7 +35,7 @@ def _deepspeed(ranks: Ranks) -> Any:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if ranks.device.type == "cpu":  # it asks for float16 instructions, without which torch is only slower
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.utils.logger.addFilter(_is_not_of_overflow)
+    deepspeed.utils.logger.addFilter(_without_overflow_message)
     deepspeed.init_distributed(timeout=TIMEOUT)
     return deepspeed
 

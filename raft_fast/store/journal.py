@@ -45,7 +45,7 @@ class Journal:
     def _check_is_journal(self, start: bytes) -> None:
         written = start[: len(_LINE_START)].rstrip(b"\0")  # a loss of power may leave zeros
         if not (_LINE_START.startswith(written) or _LINE_START_OF_E53AE9D.match(start)):
-            raise UserError(f"{self.path} is no journal of raft-fast; move that away, or choose another --output")
+            raise UserError(f"{self.path} is not a raft-fast journal; move it away, or choose another --output")
 
     def _read(self, line: bytes, number: int) -> None:
         self._size += len(line)

@@ -25,7 +25,7 @@ from raft_fast.store.migration import RUN_LOGS, written_before_manifests
 MANIFEST_NAME = ".raft-fast-manifest"  # hidden and without a suffix, so that no loader or server picks it up
 _LONGEST_FIRST_LINE = 2**20  # bytes that are compared
 
-# The whole file; the first line of a file that grows; or only the name, which may then be a glob pattern.
+# What identifies a file: all its bytes; a growing log's first line; or only its name, which may be a glob pattern.
 Covers = Literal["file", "first line", "name"]
 
 
@@ -204,7 +204,7 @@ class Outputs:
                     files.sync(new)
                     self._record(path.parent, self._entry(path.name, new, covers))
                 elif path in changed:
-                    self._record(path.parent)  # the migration may know the other files by this one
+                    self._record(path.parent)  # an old folder's other files may be recognised by this one
 
         first = next(iter(changed), None)
         for path, new in reversed(changed.items()):

@@ -111,14 +111,14 @@ class RunFolder:
         return recipes.portable_settings(edited) == recipes.portable_settings(config)
 
     def _evaluations(self) -> list[Path]:
-        """Returns the files that `eval` wrote within this folder about this run's weights."""
+        """Returns the files of the evaluations in this folder that measured this run's weights."""
         found: list[Path] = []
         for path in filter(_EVALUATIONS.wrote, self.path.rglob(trained.METRICS_NAME)):
-            if self._is_measured_by(path):
+            if self._is_of_this_run(path):
                 found += filter(_EVALUATIONS.wrote, path.parent.iterdir())
         return found
 
-    def _is_measured_by(self, evaluation: Path) -> bool:
+    def _is_of_this_run(self, evaluation: Path) -> bool:
         metrics = json.loads(evaluation.read_bytes())
         if not metrics["training"]:  # of the base model, or of a server
             return False

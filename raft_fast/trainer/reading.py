@@ -147,12 +147,12 @@ class Stream(IterableDataset[Example]):
             if self._is_training:
                 rows = without_misplaced_traces(rows, load_matcher(self._config.matcher))
             for row in rows:
-                yield _numbered_on(row, n_before)
+                yield _renumbered(row, n_before)
             n_before += len(chunk)
 
 
-def _numbered_on(row: Example, n_before: int) -> Example:
-    """Gives a row without an id of its own the one that it has in the whole dataset. The id seeds its pairs."""
+def _renumbered(row: Example, n_before: int) -> Example:
+    """Turns a default id from the row's number in its chunk into that in the stream, since the id seeds its pairs."""
     prefix, _, number = row.id.partition("-")
     if prefix == "row" and number.isdecimal():
         return replace(row, id=f"row-{n_before + int(number)}")

@@ -119,7 +119,7 @@ def save_description(
 ) -> None:
     """Saves the processor, the task, the recipe, the record of the training rows and the model card.
 
-    `rows` is None for a stream. `keep_card` says that the folder had a README of the user's before the weights came.
+    `rows` is None for a stream. With `keep_card`, the folder's README is the user's, and is not replaced.
     A folder that `is_public` goes to the Hub, so it gets no path of this machine and no record of the rows.
     """
     trained_on = record_of(rows) if rows else None

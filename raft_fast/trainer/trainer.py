@@ -157,14 +157,14 @@ class RAFTTrainer(Trainer):
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
         if checkpoint:
-            self._go_on_as_trained(saving.weights_folder(Path(checkpoint), self.model))
+            self._keep_settings_of(saving.weights_folder(Path(checkpoint), self.model))
         if self.model_wrapped is self.model and self.args.world_size > 1:
             # An earlier `evaluate` leaves this mark, with which the model would train without DDP, each rank alone.
             self.model._is_accelerate_prepared = False
         self._training_metrics = Metrics(self._collator.config, self.args.device)
         return super().train(resume_from_checkpoint, *arguments, **keywords)
 
-    def _go_on_as_trained(self, checkpoint: Path) -> None:
+    def _keep_settings_of(self, checkpoint: Path) -> None:
         """Keeps the checkpoint's chat format, its date and its rows, whatever today's defaults are."""
         collator = self._collator
         task = Task.load(checkpoint)

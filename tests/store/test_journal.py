@@ -103,5 +103,5 @@ def test_a_damaged_line_is_named_a_torn_one_is_dropped_and_another_file_is_refus
         f"warning: {path}:3 is damaged, so that reply is asked for again"
     }
     path.write_text('{"key": "mine"}\n')
-    with pytest.raises(UserError, match="is no journal"):
+    with pytest.raises(UserError, match="is not a raft-fast journal"):
         Journal(path)

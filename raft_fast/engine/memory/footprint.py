@@ -14,7 +14,7 @@ from raft_fast.model.block_attention import MOST_KEPT_KEYS
 from raft_fast.model.fast_path import Kernels, layers_of
 from raft_kernels.lora import MOST_MLP_RANKS
 
-# What a layer that we don't know keeps for the backward pass, as a multiple of its projections' widths, in and out.
+# The activations that an unknown layer saves, as a multiple of its projections' input and output widths.
 _KEPT = 1.5
 _KEPT_FOR_DROPOUT = 0.9
 _RECURRENCE_BYTES = 48  # for each channel of its convolution: PyTorch's form of a recurrence keeps float32 chunks
@@ -45,7 +45,7 @@ def _convolutions(layer: nn.Module) -> list[nn.Conv1d]:
 
 
 def _widths(layer: nn.Module, n_experts: int = 0) -> int:
-    """Returns the summed input and output widths of the matrices that a token meets, in so many of any experts."""
+    """Returns the summed input and output widths of the layer's matrices, counting `n_experts` of any experts."""
     convolutions = {module.weight for module in _convolutions(layer)}
     total = 0
     for matrix in layer.parameters():

@@ -25,11 +25,11 @@ from raft_fast.model.generate import is_out_of_memory
 MOST_TOKENS = {"cuda": 8192, "cpu": 2048}  # in a micro-batch, for a model as wide as the 7B
 _7B_WIDTH = 3584
 _MOST_GROWTH = 16  # of that cap, for a narrower model
-_FILL = 0.85  # of the room that micro-batches take by choice. Their changing lengths fragment the rest
-_ADVISED_TOKENS = 2048  # the most that advice on saving memory names
+_FILL = 0.85  # of the free memory, for micro-batches. The rest allows for fragmentation by their changing lengths
+_ADVISED_TOKENS = 2048  # the largest --micro-batch-tokens that an error suggests
 # A factor on the activations, for fragmentation; and a GPU's bytes for the loss's tiles, cuBLAS, DeepSpeed and NCCL.
 _MARGIN_ALONE = 1.05, 0.4e9
-_MARGIN_WITH_OTHERS = 1.2, 1.5e9  # several ranks cannot take a step again
+_MARGIN_WITH_OTHERS = 1.2, 1.5e9  # wider, since several ranks cannot retry a step
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,7 @@ def describe(plan: MemoryPlan, config: TrainingExecution, footprint: Footprint) 
 def ways_to_save_memory(
     plan: MemoryPlan, config: TrainConfig | InferenceConfig, device_type: str, n_ranks: int
 ) -> dict[str, dict[str, Any]]:
-    """Returns {flags: the settings that they change} for all that needs less than this plan, the cheapest first."""
+    """Returns {flags: the settings that they change} for each way to use less memory, the cheapest first."""
     ways: dict[str, dict[str, Any]] = {}
     on_gpu = device_type == "cuda"
     can_shard = n_ranks > 1 and not plan.is_quantized and (plan.kept_parameters > 0 or not plan.is_sharded)

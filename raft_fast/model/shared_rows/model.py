@@ -22,7 +22,7 @@ from raft_fast.model.scoring import FusedHead, ModelSpec, ScoringModel, is_plain
 from raft_fast.model.shared_rows.padded import padded_inputs, placing_features, showing_pixels
 from raft_fast.patches import Patches
 
-# With the fused loss, the stock head returns these. What the model makes of them shows its logit scale and soft cap.
+# With the fused loss, the stock head returns these. The model's output then reveals its logit scale and soft cap.
 PROBE_LOGITS = 2.0**-10, 4.0, 2.0**24
 PLAIN = ModelSpec(idle=replace(IDLE, prompt_length=5, inputs=ModelInputs({}, {}, {})))
 
@@ -54,7 +54,7 @@ def tree_rows(batch: PackedBatch) -> TreeRows:
 
 
 class _Known(NamedTuple):
-    """A padded tensor whose tree rows are at hand."""
+    """A cache entry: a padded tensor, and the tree's rows of it."""
 
     padded: Tensor
     version: int  # changes if the tensor is changed in place
@@ -84,15 +84,15 @@ class RowSharing:
             if module in self._blocks or _is_row_wise(module):
                 patches.set(module, "forward", partial(self._on_tree, module, module.forward))
         for module in [*layers_of(decoder), decoder]:
-            patches.set(module, "forward", partial(self._forgetting, module.forward))
+            patches.set(module, "forward", partial(self._with_empty_cache, module.forward))
 
     def use(self, tree: TreeRows | None, shares_blocks: bool) -> None:
         """Sets the next batch's tree. It stays after the forward pass, since gradient checkpointing runs that again."""
         self.tree = tree
         self._shares_blocks = shares_blocks
 
-    def _forgetting(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """No known rows cross a layer's boundary: checkpointing and ZeRO-3 follow a layer by its input and output."""
+    def _with_empty_cache(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Clears the known rows around a layer, since checkpointing and ZeRO-3 track only its input and output."""
         self._known = []
         try:
             return forward(*arguments, **keywords)

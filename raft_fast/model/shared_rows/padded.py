@@ -104,7 +104,7 @@ def placing_features(
 def showing_pixels(
     model: Any, family: Family, sequences: Sequence[TokenSequence], inputs: Mapping[str, Tensor]
 ) -> Iterator[dict[str, Tensor]]:
-    """Yields the arguments that `inputs` lack for the model to encode the sequences' images itself."""
+    """Yields the pixel arguments to add to `inputs`, with which the model encodes the images itself."""
     assert isinstance(family, OtherVisionFamily)
     shown = [sequence.images for sequence in sequences if sequence.images]
     # States for cross-attention can be copied afterwards. Any other model is given each sequence's own pixels.
@@ -140,7 +140,7 @@ def showing_pixels(
 
 @torch.no_grad()
 def can_place_features(model: Any, family: VisionFamily, sequence: TokenSequence) -> bool:
-    """Whether all that the language model learns of a sequence's images is in its input embeddings."""
+    """Whether images reach the language model through its input embeddings alone, so that they can be cached."""
     if not isinstance(family, OtherVisionFamily):
         return True
     if family.attends_to_images:
