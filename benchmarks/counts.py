@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -185,7 +186,8 @@ def count_layer(work: Workload, layers: str, quantize: Quantize = "none") -> Lay
 
     def micro_batch() -> None:
         hidden = torch.empty_like(upstream, requires_grad=True)
-        output = decoder.layers[0](hidden, position_embeddings=angles, packed_batch=None, attention_backend="none")
+        batch = SimpleNamespace(kept=None)  # all that a layer reads of it outside attention
+        output = decoder.layers[0](hidden, position_embeddings=angles, packed_batch=batch, attention_backend="none")
         output.backward(upstream)
 
     model.lora_matrices.start_accumulating()
