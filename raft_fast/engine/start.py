@@ -108,7 +108,7 @@ def start(
         checked = workload, kernels, has_pairs, bool(config.adapter), head_class
         model.follow(checks.once(("spec", checked), partial(_check, engine, config, encoder, rows, candidates)))
         _refuse_missing_images(engine, rows)
-        if training and _must_learn_to_stop(training, rows):
+        if training and _must_learn_to_stop(training, encoder, rows):
             checks.once(("stop token", encoder.stop_token), partial(check_stop_token, engine, encoder.stop_token))
     return engine
 
@@ -138,16 +138,16 @@ def start_on_loaded(adapted: Any, config: TrainConfig, encoder: SequenceEncoder,
             for module, mode in modes.items():
                 module.training = mode
     _refuse_missing_images(engine, rows)
-    if _must_learn_to_stop(config, rows):
+    if _must_learn_to_stop(config, encoder, rows):
         check_stop_token(engine, encoder.stop_token)
     return engine
 
 
-def _must_learn_to_stop(config: TrainConfig, rows: Sequence[Example]) -> bool:
+def _must_learn_to_stop(config: TrainConfig, encoder: SequenceEncoder, rows: Sequence[Example]) -> bool:
     """Whether the trained model will write free replies. Classes and choices are ranked instead."""
     if config.decode == "free" or OBJECTIVES[config.objective].imitates != "answer":
         return True
-    return not all(row.choices or row.classes for row in rows)
+    return not (encoder.task.ranks and all(row.choices or row.classes for row in rows))
 
 
 def _load_sharded(
