@@ -9,10 +9,6 @@ from matplotlib.figure import Figure
 from evidence.summaries import Record
 
 _METHODS = {
-    "untrained": ("Untrained", "tab:gray"),
-    "sft": ("SFT", "tab:blue"),
-    "raft-0.001": ("RAFT\nβ = 0.001", "tab:orange"),
-    "raft-1": ("RAFT\nβ = 1", "tab:red"),
     "float32-all": ("float32\nall", "tab:blue"),
     "bfloat16-all": ("bf16\nall", "tab:red"),
     "bfloat16-pair": ("bf16\npair", "tab:green"),
@@ -44,30 +40,6 @@ def _points(axes: Any, methods: Mapping[str, Record], figure: str, factor: float
         axes.plot(np.full_like(seeds, at + 0.15), seeds, ".", color=colour, alpha=0.4)
     axes.set_xticks(range(len(methods)), [_METHODS[name][0] for name in methods])
     axes.margins(x=0.12)
-
-
-def comparison(summary: Record) -> Figure:
-    titles = "SFT term, mean over seeds", "RDA on the training pairs (%)", "Test accuracy less SFT's (points)"
-    figure, (curves, rda, gains) = _panels(*titles)
-    for index, (name, seeds) in enumerate(summary["sft_term"].items()):
-        curves.plot(np.arange(len(seeds[0])) + 1, np.mean(seeds, 0), **_line(name, index))
-    curves.set(xlabel="Step", yscale="log")
-    curves.legend(fontsize="small")
-    names = [name for name in _METHODS if name in summary["training_rda"]]
-    for at, name in enumerate(names):
-        seeds = 100 * np.array(summary["training_rda"][name])
-        rda.plot(at + 0.08 * (np.arange(len(seeds)) - (len(seeds) - 1) / 2), seeds, "o", color=_METHODS[name][1])
-    rda.set_xticks(range(len(names)), [_METHODS[name][0] for name in names])
-    rda.set_ylim(0, 103)
-    results, differences = summary["comparison"], {}
-    for title in results["candidates"]:
-        found = results["methods"][title]["against_sft"]
-        gain = {"value": found["mean"], "interval": [found["low"], found["high"]], "seeds": found["by_seed"]}
-        differences[f"raft-{title.rpartition(' ')[2]}"] = {"gain": gain}
-    _points(gains, differences, "gain")
-    gains.axhline(0, color="black", linestyle=":", linewidth=1)
-    gains.margins(x=0.5)
-    return figure
 
 
 def parity(summary: Record) -> Figure:

@@ -1,51 +1,43 @@
-"""The design of the comparisons. The sizes are what one CPU core does in an hour or two each."""
+"""The design of the experiments on real data. Each takes from minutes to half an hour on one CPU core."""
 
 from pathlib import Path
 
+from evidence.classifier import Classifier
 from evidence.comparison import Comparison
-from evidence.traces import Published, Sampled
+from evidence.recording import Experiment
+from evidence.rows import Banking77, Grocery
+from evidence.sweep import Sweep
 
-# A rate and an alpha far above the paper's bring the SFT term near 0 early in so short a run.
-_TRAINING = {
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "seeds": 3,
-    "betas": (0.001, 1.0),
-    "lr": 2e-3,
-    "lora_alpha": 16,
-    "max_new_tokens": 8,
-    "startup_check": False,
-}
-_SAMPLING = {"max_tokens": 48, "temperature": 0.7}
+_TEXT_MODEL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+_SMALL = {"model": _TEXT_MODEL.format("135M")}
+_VISION = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "max_image_tokens": 64}
+_COMPARE = {"seeds": 3, "beta": 0.001, "likelihoods": False}
+_SHORT = {"epochs": 5, "batch_size": 8}
+_RATES = 1e-4, 3e-4, 1e-3, 3e-3
 
 
-def commonsenseqa(source: Path) -> Comparison:
-    rows = Sampled(
-        source,
-        prepare={"dataset": "commonsenseqa", "examples": 24, "validation": 32, "test": 400},
-        sample={"teacher": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "k": 2, "fill_k": 4} | _SAMPLING,
-        template='{question}\n\nReply in this form: "Because <short reason>, the answer is <option>."',
-        fill_template='{question}\n\nReply in this form: "Because <short reason>, the answer is {answer}."',
-        system="Be brief.",
-    )
-    return Comparison(rows, {"epochs": 8, "batch_size": 4} | _TRAINING)
+def banking77(source: Path) -> dict[str, Experiment]:
+    few_intents = {"shots": 3, "validation": 10, "intents": 20}
+    rows = Banking77(source, **few_intents)
+    return {
+        "rates-135M": Sweep(rows, _SMALL | _SHORT, (*_RATES, 1e-2)),
+        "rates-360M": Sweep(rows, {"model": _TEXT_MODEL.format("360M")} | _SHORT, _RATES),
+        "rates-1.7B": Sweep(rows, {"model": _TEXT_MODEL.format("1.7B")} | _SHORT, _RATES[1:]),
+        "listed-first": Sweep(Banking77(source, **few_intents, listed="first"), _SMALL | _SHORT, (2e-3,), seeds=3),
+        "listed-last": Sweep(Banking77(source, **few_intents, listed="last"), _SMALL | _SHORT, (2e-3,), seeds=3),
+        "classifier": Classifier(
+            Banking77(source, shots=5, validation=3, test=40),
+            _SMALL | {"objective": "sft", "epochs": 10, "batch_size": 16},
+        ),
+        "banking77": Comparison(
+            Banking77(source, shots=1, validation=1, test=10), _SMALL | _COMPARE | {"epochs": 10, "batch_size": 8}
+        ),
+    }
 
 
-def gsm8k(source: Path) -> Comparison:
-    rows = Published(source, training=12, held_out_pairs=48, validation=32, test=400, system="Be brief.")
-    return Comparison(rows, {"epochs": 16, "batch_size": 2} | _TRAINING)
-
-
-def grocery(source: Path) -> Sampled:
-    """The teacher alone, since it yields no pair to compare on.
-
-    The question lists no names: shown a list, the teacher answers with a letter and gives no reason.
-    """
-    return Sampled(
-        source,
-        prepare={"dataset": "image-folder", "shots": 1, "validation": 20, "question": "Name this variety of fruit."},
-        sample={"teacher": "HuggingFaceTB/SmolVLM-500M-Instruct", "k": 4, "fill_k": 32, "max_image_tokens": 64}
-        | _SAMPLING,
-        template="{question} Explain your answer in one sentence.",
-        fill_template="{question} Explain in one sentence why the answer is {answer}.",
-        lists_choices=False,
-    )
+def grocery(source: Path) -> dict[str, Experiment]:
+    training = _VISION | {"epochs": 6, "batch_size": 4}
+    return {
+        "rates-SmolVLM": Sweep(Grocery(source, validation=8), training, _RATES),
+        "grocery": Comparison(Grocery(source, validation=1, test=16), training | _COMPARE),
+    }
