@@ -251,7 +251,7 @@ def rival_step(rival: Rival, work: Workload, fit: Fit) -> Step:
     batch = rival(work, model)
     losses = [batch(range(start, min(start + fit.examples, count))) for start in range(0, count, fit.examples)]
     trained = [value for value in model.parameters() if value.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=work.config.lr, weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(trained, lr=work.config.peak_lr, weight_decay=0, fused=True)
 
     def step() -> tuple[float, float]:
         total = torch.zeros((), device=DEVICE)

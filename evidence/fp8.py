@@ -18,9 +18,9 @@ from torch import Tensor
 
 import raft_fast
 from evidence.recording import record
+from evidence.rows import Published
 from evidence.running import EXECUTION, train_unless_finished
 from evidence.summaries import Record, over_seeds, read_lines
-from evidence.traces import Published
 from raft_fast.batch.sampling import draw_traces
 from raft_fast.batch.tree import PackedBatch, pack
 from raft_fast.commands.inputs import Inputs, read_inputs
@@ -174,8 +174,8 @@ def main(
         results: The folder for each experiment's results.
     """
     experiments: dict[str, Gradient | Adapters] = {
-        "fp8-gradient": Gradient(Published(gsm8k, 4, held_out_pairs=0, validation=0, test=0, system="Be brief.")),
-        "fp8-adapters": Adapters(Published(gsm8k, 24, held_out_pairs=40, validation=0, test=0, system="Be brief.")),
+        "fp8-gradient": Gradient(Published(gsm8k, 4, held_out_pairs=0, system="Be brief.")),
+        "fp8-adapters": Adapters(Published(gsm8k, 24, held_out_pairs=40, system="Be brief.")),
     }
     for name in only:
         record(experiments[name], None, output / name, results)

@@ -1,6 +1,6 @@
-"""An experiment's rows. Each kind writes train.jsonl, validation.jsonl and test.jsonl; its counts are for each class.
+"""An experiment's rows. A classifier's go to train.jsonl, validation.jsonl and test.jsonl, and are counted by class.
 
-The validation rows come from the published training split, so only `test` ever touches the test split.
+Its validation rows come from the published training split, so only `test` ever touches the test split.
 """
 
 import random
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from evidence.summaries import Record
+from evidence.summaries import Record, read_lines
 from evidence.traces import banking77_rows, grocery_rows, messages, photo
 from raft_fast.store.files import write_json_lines
 
@@ -71,3 +71,24 @@ class Grocery:
         write_json_lines(folder / "train.jsonl", training)
         write_json_lines(folder / "validation.jsonl", _drawn(others, "answer", self.validation))
         write_json_lines(folder / "test.jsonl", _drawn(test, "answer", self.test))
+
+
+@dataclass(frozen=True)
+class Published:
+    """Splits the shortest pairs of a file of canonical rows into traces.jsonl and rows/pairs.jsonl."""
+
+    source: Path
+    training: int
+    held_out_pairs: int
+    system: str | None = None
+
+    def run(self, folder: Path) -> None:
+        rng, sides = random.Random(0), ("positives", "negatives")
+        rows: list[Record] = [row | {"system": self.system} for row in read_lines(self.source)]
+        # One pair a row, so that training RDA is of the pairs trained on.
+        paired = [row | {side: [rng.choice(row[side])] for side in sides} for row in rows if all(map(row.get, sides))]
+        paired.sort(key=lambda row: len(row["question"] + row["positives"][0] + row["negatives"][0]))
+        count = self.training + self.held_out_pairs
+        pairs = rng.sample(paired[:count], count)
+        write_json_lines(folder / "traces.jsonl", pairs[: self.training])
+        write_json_lines(folder / "rows/pairs.jsonl", pairs[self.training :])

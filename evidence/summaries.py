@@ -15,12 +15,6 @@ def read_lines(path: Path) -> list[Record]:
     return [json.loads(line) for line in path.read_text().split("\n") if line]
 
 
-def evaluated(folder: Path, name: str) -> Record:
-    """One figure of an evaluation, with the 95% interval that `raft-fast eval` gives it."""
-    metrics = json.loads((folder / "metrics.json").read_text())
-    return {"value": metrics[name], "interval": metrics["intervals"][name]}
-
-
 def over_seeds(values: Sequence[float]) -> Record:
     """The mean, with Student's 95% interval."""
     mean = statistics.fmean(values)

@@ -21,6 +21,7 @@ from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
 
 RECIPE_NAME = "recipe.yaml"  # the settings of a run, beside the weights that it trained
+PAPER_LR = 1e-4
 
 AttentionBackend = Literal["auto", "flash_attn_3", "flash_attn_4", "flash_attn", "torch_varlen", "blocks", "sdpa"]
 Sharing = Literal["all", "pair", "none"]
@@ -340,14 +341,20 @@ class OptimizerConfig(Settings):
 
     affects = Affects.TRAINING
 
-    lr: PositiveFloat = 1e-4
-    """AdamW's peak learning rate, with linear warm-up and cosine decay."""
+    lr: PositiveFloat | None = None
+    """AdamW's peak learning rate, with linear warm-up and cosine decay. By default the paper's 0.0001; for a new
+    adapter with an SFT term on a model narrower than its 7B, more, up to 0.002."""
     warmup_ratio: _Fraction = 0.05
     """The share of the steps that warm up."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm; 0 for no clipping."""
+
+    @property
+    def peak_lr(self) -> float:
+        """`lr`, which a run sets before it starts; or else the paper's."""
+        return self.lr or PAPER_LR
 
 
 class TuningConfig(Settings):

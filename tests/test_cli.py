@@ -24,10 +24,10 @@ def parse(*arguments):
 
 def test_the_defaults_are_the_papers_recipe():
     config = parse("--local_rank=0", "--data", "rows.jsonl")
-    assert (config.lr, config.warmup_ratio, config.batch_size, config.objective_beta) == (1e-4, 0.05, 32, 1e-3)
+    assert (config.peak_lr, config.warmup_ratio, config.batch_size, config.objective_beta) == (1e-4, 0.05, 32, 1e-3)
     assert (config.lora_rank, config.lora_alpha, config.max_grad_norm, config.overwrite) == (4, 8, 1.0, False)
     assert parse(ROOT / "launch/recipes/paper.yaml", "--data", "rows.jsonl") == parse(
-        "--data", "rows.jsonl", "--unpaired", "drop", "--decode", "free"
+        "--data", "rows.jsonl", "--unpaired", "drop", "--decode", "free", "--lr", "1e-4"
     )
     assert config.unpaired == "keep"
 

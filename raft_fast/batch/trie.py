@@ -38,7 +38,7 @@ class Node:
     @functools.cached_property
     def stem(self) -> Tokens:
         beginnings = [tokens[:-1] for tokens in self.answers]  # a last token predicts nothing
-        return tuple(os.path.commonprefix(beginnings))  # type: ignore[arg-type]  # noqa: RUF071 (not paths)
+        return tuple(os.path.commonprefix(beginnings))  # noqa: RUF071 (not paths)
 
     @functools.cached_property
     def children(self) -> list["Node"]:

@@ -2,12 +2,14 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from raft_fast.config import InferenceConfig, ModelConfig, TrainConfig
+from raft_fast.config import PAPER_LR, InferenceConfig, ModelConfig, TrainConfig
 from raft_fast.errors import UserError
+from raft_fast.objectives import OBJECTIVES
 from raft_fast.store import recipes, trained
 from raft_fast.store.fingerprints import auto_precision, without_paths
 from raft_fast.store.migration import stored_precision
@@ -18,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 Values = Mapping[str, Any]
 WithModel = TypeVar("WithModel", bound=ModelConfig)
+
+_RATES = {576: 2e-3, 2048: 1e-3, 3584: PAPER_LR}  # by hidden size, with a power law between each two
 
 
 def resolve(
@@ -30,8 +34,8 @@ def resolve(
     3. the recipe, a YAML file or its content;
     4. `given`, the flags or the keywords.
 
-    A run or a comparison that is resumed keeps its own `unpaired`. `with_actual_precision` does the same for
-    `precision`, once the rows are read.
+    A run or a comparison that is resumed keeps its own `unpaired`. `with_actual_precision` and `with_actual_rate` do
+    the same for theirs, once the rows are read.
     """
     if "steps" in given and given.get("epochs") is not None:
         raise UserError("--steps and --epochs both set the run's length; give one")
@@ -45,12 +49,33 @@ def resolve(
         return config
     settings = {**(defaults or {}), **_as_trained(config), **chosen}
     resolved = recipes.checked(kind, settings)
-    if not isinstance(resolved, TrainConfig) or "unpaired" in given:
+    if not isinstance(resolved, TrainConfig):
         return resolved
+    started_with = _started_with(resolved)
+    if resolved.lr is None and kind is not TrainConfig:  # a comparison's runs each find their own, unless it has one
+        resolved = _keeping(resolved, "lr", started_with.get("lr"))
     # A comparison's value overrides a recipe's: the paper's recipes had no such key when older comparisons began.
-    if "unpaired" in from_recipe and kind is TrainConfig:
+    if "unpaired" in given or ("unpaired" in from_recipe and kind is TrainConfig):
         return resolved
-    return _keeping(resolved, "unpaired", _started_with(resolved).get("unpaired"))
+    return _keeping(resolved, "unpaired", started_with.get("unpaired"))
+
+
+def default_rate(config: TrainConfig, width: int) -> float:
+    """Returns the learning rate for a model of that hidden size. docs/results.md has the sweep behind it."""
+    import numpy as np
+
+    if config.adapter or config.full_fine_tuning or not OBJECTIVES[config.objective].imitates:
+        return PAPER_LR
+    rate = math.exp(np.interp(math.log(width), np.log(list(_RATES)), np.log(list(_RATES.values()))))
+    return float(f"{rate:.2g}")
+
+
+def with_actual_rate(config: TrainConfig, width: int) -> TrainConfig:
+    """Sets `lr` if it was not given. A run that is resumed keeps its own."""
+    if config.lr is not None:
+        return config
+    config_with_rate = config.model_copy(update={"lr": default_rate(config, width)})
+    return _keeping(config_with_rate, "lr", _started_with(config).get("lr"))
 
 
 def with_actual_precision(config: WithModel, started_in: str | None = None) -> WithModel:
@@ -73,7 +98,7 @@ def with_actual_precision(config: WithModel, started_in: str | None = None) -> W
     return _keeping(config, "precision", started_in and stored_precision(started_in))
 
 
-def _keeping(config: WithModel, name: str, stored: str | None) -> WithModel:
+def _keeping(config: WithModel, name: str, stored: object) -> WithModel:
     if stored in (None, getattr(config, name)):
         return config
     logger.info("the work that is resumed began with --%s %s, and keeps that", name, stored)
@@ -124,6 +149,8 @@ def _is_same_command(config: TrainConfig, stored: Values) -> bool:
     unknown_yet = {"unpaired", "data", "eval_data", "adapter", "epochs"}  # stored as checksums, or as steps
     if config.epochs is not None:
         unknown_yet.add("steps")
+    if config.lr is None:
+        unknown_yet.add("lr")
     if config.precision == "auto":
         unknown_yet.add("precision")
     names = now.keys() & without_paths(stored).keys() - unknown_yet

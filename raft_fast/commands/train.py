@@ -1,6 +1,7 @@
 """`raft-fast train`, and `deepspeed launch/train.py`."""
 
 import logging
+import math
 import statistics
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from raft_fast.commands import demo
 from raft_fast.commands.inputs import Inputs, read_inputs
-from raft_fast.commands.settings import resolve, with_actual_precision
+from raft_fast.commands.settings import resolve, with_actual_precision, with_actual_rate
 from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.calibration import fitted_temperature
@@ -20,6 +21,7 @@ from raft_fast.evaluation.metrics import describe, summarise
 from raft_fast.evaluation.replies import RowReply, generation_seconds, judged_predictions
 from raft_fast.evaluation.settings import check_rankable, ranked_form
 from raft_fast.evaluation.trained_on import record_of
+from raft_fast.objectives import OBJECTIVES
 from raft_fast.serving.card import CARD_NAME, card_text
 from raft_fast.store import files
 from raft_fast.store.run_folder import RunFolder, run_identity
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SMALL_SHARE = 0.01  # of the gradient. A reasoning term that stays under it gets a warning.
+_HARDLY_FALLEN = 0.8  # of the first step's SFT term
+_FITTED = 0.1  # an SFT term that has no room to fall
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,20 @@ def _write_card(config: TrainConfig, inputs: Inputs, folder: Path, validation: d
     (folder / CARD_NAME).write_bytes(card_text(folder, config, trained_on).encode())
 
 
+def _warn_if_little_was_learnt(config: TrainConfig, metrics: Sequence[Mapping[str, Any]], n_classes: int) -> None:
+    """Warns if the SFT term ends near its start, or above what a guess among the classes would give."""
+    imitates = OBJECTIVES[config.objective].imitates
+    if imitates is None:
+        return
+    first = metrics[0]["sft_loss"]
+    last = statistics.fmean(line["sft_loss"] for line in metrics[-max(1, len(metrics) // 10) :])
+    is_guessing = imitates == "answer" and n_classes > 1 and last > math.log(n_classes)
+    if is_guessing or last > max(_HARDLY_FALLEN * first, _FITTED):
+        finding = f"the SFT term went from {first:.3g} to {last:.3g}, so the model has learnt little"
+        length = f"{len(metrics):,} steps"
+        logger.warning("warning: %s. Raise --epochs (it had %s), or change --lr (%g)", finding, length, config.lr)
+
+
 def _log_result(config: TrainConfig, result: TrainResult) -> None:
     assert result.saved
     logger.info("saved the %s in %s", result.saved.name, result.saved)
@@ -178,6 +196,8 @@ def train(
         ranks.on_first(lambda: stack.enter_context(files.locked(folder.path)))
         ranks.on_first(lambda: folder.check_free(config))
         config = ranks.on_first(lambda: with_actual_precision(config))
+        config = ranks.on_first(lambda: with_actual_rate(config, inputs.encoder.family.size("hidden_size", 4096)))
+        logger.info("learning rate: %g", config.lr)
         identity = ranks.on_first(lambda: run_identity(config, inputs.training, inputs.held_out))
         step = ranks.on_first(lambda: folder.step_to_resume(config, identity))
 
@@ -196,6 +216,7 @@ def train(
     engine.close()
     result = TrainResult(folder.path, checkpointer.result, tuple(history), tuple(validations))
     _log_result(config, result)
+    _warn_if_little_was_learnt(config, history, len(inputs.encoder.task.classes))
     return result
 
 

@@ -177,7 +177,7 @@ def rank(engine: Engine, prompts: Sequence[TokenSequence], roots: Sequence[Node]
     most_tokens = _KEPT_SHARE * free_bytes_beside(model.stock) / cached_token_bytes(model.stock, model.family)
     budget = min(_PROMPTS_SHARE * most_tokens, _MOST_PASSES * engine.plan.micro_batch_tokens)
     sizes = [size_of([prompt.followed_by([0])], engine.sharing) for prompt in prompts]
-    rankings = {}
+    rankings: dict[int, Ranking] = {}
     for members in micro_batches(sizes, prefix_order(sizes), max(1, int(budget))):
         own_prompts = [prompts[member] for member in members]
         own_roots = [roots[member] for member in members]

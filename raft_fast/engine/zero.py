@@ -136,7 +136,7 @@ class ZeroModel:
         optimizer = None
         if adamw:
             trained = [value for value in module.parameters() if value.requires_grad]
-            optimizer = torch.optim.AdamW(trained, lr=adamw.lr, weight_decay=adamw.weight_decay, fused=True)
+            optimizer = torch.optim.AdamW(trained, lr=adamw.peak_lr, weight_decay=adamw.weight_decay, fused=True)
         settings = _settings(config, dtype, ranks, n_persistent, n_prefetched)
         settings["gradient_clipping"] = adamw.max_grad_norm if adamw else 0
         # memory_efficient_linear replaces `linear` process-wide, with one that saves even a frozen weight's input.

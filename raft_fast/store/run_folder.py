@@ -161,6 +161,8 @@ class RunFolder:
         identity = run_identity(config.in_steps(len(training)), training, held_out)
         if config.precision == "auto":  # which keeps the run's own
             del identity["precision"]
+        if config.lr is None:  # so does this
+            del identity["lr"]
         try:
             self._check_is_same_run(config, identity)
         except UserError:

@@ -35,8 +35,8 @@ def learning_rate(step: int, steps: int, config: OptimizerConfig) -> float:
     """Linear warm-up, then cosine decay. Steps count from 1, and none has a rate of 0."""
     warmup = math.ceil(config.warmup_ratio * steps)
     if step <= warmup:
-        return config.lr * step / warmup
-    return config.lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
+        return config.peak_lr * step / warmup
+    return config.peak_lr * (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
 
 
 def take_step(engine: Engine, inputs: StepInputs, config: ObjectiveConfig, lr: float) -> tuple[Metrics, float]:

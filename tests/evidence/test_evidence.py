@@ -1,6 +1,7 @@
 """Rehearses each experiment for a few steps, on tiny models and made-up data."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,16 +10,19 @@ from PIL import Image
 
 from evidence import plots, tasks
 from evidence.__main__ import main
-from evidence.comparison import Comparison
 from evidence.parity import Parity
 from evidence.recording import record
 from evidence.rounding import Rounding
+from evidence.rows import Banking77, Published
 from evidence.summaries import over_seeds, read_lines
-from evidence.traces import Published
+from raft_fast.batch.task import Task
+from raft_fast.data.reading import read_examples
+from raft_fast.data.task import task_of
 from raft_fast.errors import UserError
+from raft_fast.judge import split_answer
 from raft_fast.store.files import write_json_lines
-from raft_fast.teacher.prompts import Completion, Reply
-from reference import tiny
+
+TRACES = Path(tasks.__file__).with_name("written_traces")
 
 
 @pytest.fixture
@@ -34,33 +38,54 @@ def rehearse(tmp_path, monkeypatch):
     return run
 
 
-def test_a_comparison_goes_from_photos_to_a_verdict(rehearse, tiny_model, tmp_path, monkeypatch):
-    class Obliging:
-        def answer(self, requests, receive):
-            for request in requests:
-                hint = request.prompt.question.partition("Say ")[2] or "red"
-                receive(request, Reply([Completion(f"Hm.<answer>{hint}</answer>", "finished")] * request.count))
+@pytest.fixture
+def banking(tmp_path):
+    """Made-up messages in BANKING77's form, with the label that each committed trace ends in."""
+    traced = {row["row"]: split_answer(row["positives"][0])[1] for row in read_lines(TRACES / "banking77.jsonl")}
+    intents = sorted(set(traced.values()))
+    for name, count in ("train", max(traced)), ("test", 77):
+        lines = [
+            f"{name} {row},{traced.get(row) if row in traced and name == 'train' else intents[row % 77]}"
+            for row in range(1, count + 1)
+        ]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["text,category", *lines]))
+    return tmp_path
 
-    monkeypatch.setattr("raft_fast.commands.sample._teacher", lambda *arguments: Obliging())
-    monkeypatch.setattr("raft_fast.reporting.plots.make_plots", lambda *results: {})
-    monkeypatch.setattr("raft_fast.commands.eval._confusion_plot", lambda *arguments: {})
-    names = "train/red/1", "train/red/2", "train/blue/1", "test/red/1", "test/blue/1"
-    for seed, path in enumerate(tmp_path / "photos" / f"{name}.png" for name in names):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tiny.save_image(path, 32, 32, seed)
-    model, real = str(tiny_model("smolvlm")[0]), tasks.grocery(tmp_path / "photos")
-    rows = replace(
-        real,
-        prepare=real.prepare | {"shots": 1, "validation": 1},
-        sample=real.sample | {"teacher": model},
-        fill_template="{question} Say {answer}",
-    )
-    short = {"model": model, "seeds": 1, "epochs": 1, "betas": (1.0,), "max_new_tokens": 2}
-    results = rehearse(Comparison(rows, tasks.gsm8k(None).compare | short), plots.comparison)
-    assert (results["teacher"]["rows"]["both_kinds"], results["teacher"]["paired_rows"]) == (0, 2)
-    assert list(results["training_rda"]) == ["raft-1", "sft", "untrained"]
-    assert results["sft_term"]["raft-1"] == results["sft_term"]["sft"]  # of the first step
-    assert "held_out_rda" not in results
+
+def test_the_traces_join_their_rows_and_no_split_shares_one(banking, tmp_path):
+    Banking77(banking, shots=2, validation=3, test=1).write(tmp_path / "rows")
+    splits = [read_lines(tmp_path / f"rows/{name}.jsonl") for name in ("train", "validation", "test")]
+    assert [set(Counter(row["label"] for row in split).values()) for split in splits] == [{2}, {3}, {1}]
+    assert len({row["text"] for split in splits for row in split}) == 6 * 77
+    assert all(row["positives"][0].endswith(f"<answer>{row['label']}</answer>") for row in splits[0])
+
+
+def test_the_listed_intents_stand_before_or_after_the_message(banking, tmp_path):
+    for listed in "first", "last":
+        Banking77(banking, shots=1, validation=1, intents=2, listed=listed).write(tmp_path / listed)
+        rows = read_examples(tmp_path / listed / "train.jsonl")
+        assert task_of(rows, Task.new()).user_text(rows[0], False).startswith("train") == (listed == "last")
+
+
+@pytest.mark.slow
+def test_the_experiments_on_messages_run_on_a_tiny_model(banking, tiny_model, tmp_path):
+    short = {"model": str(tiny_model("qwen2")[0]), "epochs": 1, "max_new_tokens": 2, "startup_check": False}
+    rows = Banking77(banking, shots=1, validation=1, test=1, intents=3)
+    designs = tasks.banking77(banking)
+    experiments = {
+        "sweep": replace(designs["rates-135M"], rows=rows, training=short, rates=(1e-4, 1e-2)),
+        "classifier": replace(designs["classifier"], rows=rows, training=designs["classifier"].training | short),
+        "compared": replace(
+            designs["banking77"], rows=rows, compare=designs["banking77"].compare | short | {"seeds": 1}
+        ),
+    }
+    results = {}
+    for name, experiment in experiments.items():
+        record(experiment, None, tmp_path / name, tmp_path / "results")
+        results[name] = json.loads((tmp_path / f"results/{name}.json").read_text())["results"]
+    assert len({run["sft_loss"] for run in results["sweep"]["runs"]}) == 2
+    assert (results["classifier"]["rows"], results["classifier"]["decode"]) == (3, "ranked")
+    assert list(results["compared"]["last_steps"]) == ["raft-0.001", "sft"]
 
 
 def test_published_solutions_are_split_into_rows_that_share_no_question(tmp_path):
@@ -69,11 +94,11 @@ def test_published_solutions_are_split_into_rows_that_share_no_question(tmp_path
         for size in range(1, 21)
     ]
     write_json_lines(tmp_path / "all.jsonl", rows)
-    Published(tmp_path / "all.jsonl", training=2, held_out_pairs=3, validation=4, test=11).run(tmp_path)
-    names = "traces", "rows/pairs", "rows/validation", "rows/test"
+    Published(tmp_path / "all.jsonl", training=2, held_out_pairs=3).run(tmp_path)
+    names = "traces", "rows/pairs"
     splits = [read_lines(tmp_path / f"{name}.jsonl") for name in names]
-    assert [len(split) for split in splits] == [2, 3, 4, 11]
-    assert len({row["question"] for split in splits for row in split}) == 20
+    assert [len(split) for split in splits] == [2, 3]
+    assert len({row["question"] for split in splits for row in split}) == 5
     pairs = splits[0] + splits[1]
     assert sorted(len(row["question"]) for row in pairs) == [1, 3, 5, 7, 9]
     assert all(len(row["positives"]) == len(row["negatives"]) == 1 for row in pairs)
@@ -82,8 +107,6 @@ def test_published_solutions_are_split_into_rows_that_share_no_question(tmp_path
 @pytest.mark.parametrize(
     ("name", "plot"),
     [
-        ("commonsenseqa", plots.comparison),
-        ("gsm8k", plots.comparison),
         ("parity", plots.parity),
         ("rounding", plots.rounding),
     ],

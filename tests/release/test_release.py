@@ -30,6 +30,7 @@ from tests.training.victims import in_warm_process
 FIXTURES = HERE / "v0.1.0"
 # (flag, its default in the releases): its default now. CHANGELOG.md has the step that brings each back.
 CHANGED_DEFAULTS = {
+    ("--lr", "0.0001"): "None",
     ("--api-key-env", "OPENAI_API_KEY"): "None",
     ("--unpaired", "drop"): "keep",
     ("--generation-batch-size", "32"): "None",

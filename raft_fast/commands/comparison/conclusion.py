@@ -8,6 +8,7 @@ from raft_fast.commands.comparison.folder import OUTPUTS
 from raft_fast.commands.comparison.jobs import Job
 from raft_fast.commands.comparison.rows import Rows
 from raft_fast.commands.comparison.settings import CompareConfig, methods_of, trained_weights, training_config
+from raft_fast.config import RECIPE_NAME, TrainConfig
 from raft_fast.data.overlap import group_numbers
 from raft_fast.evaluation.metrics import decode_of
 from raft_fast.reporting.names import with_names
@@ -16,6 +17,7 @@ from raft_fast.reporting.verdict import UNTRAINED, Outcome, Record, compare_outc
 from raft_fast.reporting.verdict_page import advice, opening_page
 from raft_fast.reporting.writing import write_report
 from raft_fast.serving.servers import serving_commands
+from raft_fast.store.recipes import read_recipe
 from raft_fast.store.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,11 @@ def _outcomes(config: CompareConfig, jobs: Sequence[Job]) -> dict[str, list[Outc
     return outcomes
 
 
+def _rate_of(run: TrainConfig) -> float | None:
+    """Returns the learning rate that a finished run had, which may be its objective's default."""
+    return read_recipe(trained_weights(run) / RECIPE_NAME).lr
+
+
 def _results_to_show(config: CompareConfig, jobs: Sequence[Job]) -> tuple[list[Result], list[Result]]:
     """Returns the test evaluations and the runs.
 
@@ -58,7 +65,10 @@ def _results_to_show(config: CompareConfig, jobs: Sequence[Job]) -> tuple[list[R
             metrics = result.metrics
             if job.trains and not config.eval_every:  # one validation makes no curve
                 metrics = metrics | {"validation": []}
-            kept.append(replace(result, data=str(data), settings=method_settings(job.run), metrics=metrics, content={}))
+            settings = method_settings(job.run)
+            if job.run:
+                settings["lr"] = _rate_of(job.run)
+            kept.append(replace(result, data=str(data), settings=settings, metrics=metrics, content={}))
         return with_names(kept)
 
     evaluations, runs = find_results([job.output for job in by_folder.values()])
@@ -81,7 +91,7 @@ def conclude(config: CompareConfig, rows: Rows, jobs: Sequence[Job]) -> Record:
     results["training_rows"] = len(rows.splits["train"])
     results["validation_rows"] = len(rows.splits["validation"])
     results["steps"] = run.in_steps(results["training_rows"]).steps
-    results["lr"] = run.lr
+    results["lr"] = _rate_of(run)
     results["warnings"] = rows.warnings
 
     opening = opening_page(results)
