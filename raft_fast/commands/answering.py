@@ -16,15 +16,8 @@ from raft_fast.data.reading import ReadResult, describe_paths, report_bad_rows
 from raft_fast.data.rows import BadRow
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
-from raft_fast.evaluation.replies import RowReply, known_answers
-from raft_fast.evaluation.settings import (
-    EvalConfig,
-    check_rankable,
-    check_source,
-    fingerprint_of_replies,
-    ranked_form,
-    temperature_for,
-)
+from raft_fast.evaluation.replies import RowReply, check_rankable, known_answers, ranked_form, temperature_for
+from raft_fast.evaluation.settings import EvalConfig, check_source, fingerprint_of_replies
 from raft_fast.store import fingerprints, migration
 from raft_fast.store.fingerprints import Fingerprint, digest
 from raft_fast.store.journal import Journal, open_journal

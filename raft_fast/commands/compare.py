@@ -28,7 +28,8 @@ from raft_fast.commands.settings import with_actual_precision
 from raft_fast.commands.train import train
 from raft_fast.config import Precision, TrainConfig, check_settings
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
-from raft_fast.evaluation.settings import EvalConfig, check_rankable
+from raft_fast.evaluation.replies import check_rankable
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.judge import Matcher, load_matcher
 from raft_fast.serving.card import add_evaluations_to_card
 from raft_fast.store.files import locked

@@ -16,8 +16,8 @@ from raft_fast.config import Affects, AnswerFormat, DataPaths
 from raft_fast.data.reading import read_without_answers
 from raft_fast.engine.launcher import is_first_rank
 from raft_fast.errors import UserError
-from raft_fast.evaluation.replies import Prediction, known_answers, unlabelled_predictions
-from raft_fast.evaluation.settings import EvalConfig, ranked_form, temperature_for
+from raft_fast.evaluation.replies import Prediction, known_answers, ranked_form, temperature_for, unlabelled_predictions
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.judge import load_matcher
 from raft_fast.store.files import check_writable, csv_file, json_lines
 from raft_fast.store.outputs import Outputs

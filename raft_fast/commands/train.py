@@ -18,8 +18,7 @@ from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.calibration import fitted_temperature
 from raft_fast.evaluation.metrics import describe, summarise
-from raft_fast.evaluation.replies import RowReply, generation_seconds, judged_predictions
-from raft_fast.evaluation.settings import check_rankable, ranked_form
+from raft_fast.evaluation.replies import RowReply, check_rankable, generation_seconds, judged_predictions, ranked_form
 from raft_fast.evaluation.trained_on import record_of
 from raft_fast.objectives import OBJECTIVES
 from raft_fast.serving.card import CARD_NAME, card_text

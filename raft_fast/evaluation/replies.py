@@ -6,7 +6,10 @@ from string import ascii_uppercase
 from typing import TYPE_CHECKING, Any, Literal
 
 from raft_fast.batch.example import Example
+from raft_fast.batch.task import Task
+from raft_fast.config import GenerationConfig
 from raft_fast.data.classes import class_labels, label_of
+from raft_fast.errors import UserError
 from raft_fast.judge import Judgement, Matcher, answer_of, judge, normalise
 
 if TYPE_CHECKING:
@@ -49,6 +52,35 @@ class RowReply:
         if self.is_filtered:
             fields["filtered"] = True
         return fields
+
+
+def ranked_form(config: GenerationConfig, task: Task | None, reasoning: bool) -> str | None:
+    """Returns what is ranked of a row's known answers, "names" or "letters"; or None if replies are free.
+
+    `task` is that of the weights. With --decode ranked they answer directly, even if they were trained to reason.
+    """
+    trained_form = task.ranks if task else None
+    if config.decode == "free" or not config.generate:
+        return None
+    if config.decode == "ranked":
+        return trained_form or "names"
+    if reasoning or config.matcher:
+        return None
+    return trained_form
+
+
+def check_rankable(config: GenerationConfig, rows: Sequence[Example]) -> None:
+    """With --decode ranked, refuses a row whose answers are open."""
+    for row in rows:
+        if config.decode == "ranked" and not (row.choices or row.classes):
+            raise UserError(f"{row.source}: --decode ranked needs classes or choices; give --classes")
+
+
+def temperature_for(row: Example, task: Task) -> float | None:
+    """Returns the task's temperature, unless the row has other classes than those that it was fitted on."""
+    if task.classes and set(row.choices or row.classes) != set(task.classes):
+        return None
+    return task.temperature
 
 
 def known_answers(row: Example, form: str | None) -> Sequence[str]:

@@ -1,12 +1,9 @@
 """The settings of `eval`, and what is stored of them with a result."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from raft_fast import judge
-from raft_fast.batch.example import Example
-from raft_fast.batch.task import Task
 from raft_fast.config import Affects, DataConfig, DataPaths, Execution, GenerationConfig, InferenceConfig, ModelConfig
 from raft_fast.errors import UserError
 from raft_fast.store import fingerprints
@@ -51,35 +48,6 @@ def check_source(config: EvalConfig) -> None:
         raise UserError("--base-url needs --model, the model's name on the server")
     if config.adapter and not config.adapter.is_dir():
         raise UserError(f"--adapter {config.adapter}: there is no such folder")
-
-
-def ranked_form(config: GenerationConfig, task: Task | None, reasoning: bool) -> str | None:
-    """Returns what is ranked of a row's known answers, "names" or "letters"; or None if replies are free.
-
-    `task` is that of the weights. With --decode ranked they answer directly, even if they were trained to reason.
-    """
-    trained_form = task.ranks if task else None
-    if config.decode == "free" or not config.generate:
-        return None
-    if config.decode == "ranked":
-        return trained_form or "names"
-    if reasoning or config.matcher:
-        return None
-    return trained_form
-
-
-def check_rankable(config: GenerationConfig, rows: Sequence[Example]) -> None:
-    """With --decode ranked, refuses a row whose answers are open."""
-    for row in rows:
-        if config.decode == "ranked" and not (row.choices or row.classes):
-            raise UserError(f"{row.source}: --decode ranked needs classes or choices; give --classes")
-
-
-def temperature_for(row: Example, task: Task) -> float | None:
-    """Returns the task's temperature, unless the row has other classes than those that it was fitted on."""
-    if task.classes and set(row.choices or row.classes) != set(task.classes):
-        return None
-    return task.temperature
 
 
 def stored_settings(config: EvalConfig) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.images import ImageFile
 from raft_fast.batch.task import Task
 from raft_fast.errors import UserError, loading, raise_problems
-from raft_fast.evaluation.replies import REASONING_TOKENS, RowReply, answer_limit, known_answers
-from raft_fast.evaluation.settings import EvalConfig, ranked_form
+from raft_fast.evaluation.replies import REASONING_TOKENS, RowReply, answer_limit, known_answers, ranked_form
+from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.serving.saved import SavedModel
 from raft_fast.serving.servers import grammar_fields
 from raft_fast.store.trained import trained_folder

@@ -9,7 +9,7 @@ from typing import Any
 from raft_fast.commands.comparison.rows import Rows
 from raft_fast.commands.comparison.settings import CompareConfig, Method, methods_of, training_config
 from raft_fast.config import TrainConfig
-from raft_fast.evaluation.settings import ranked_form
+from raft_fast.evaluation.replies import ranked_form
 from raft_fast.store.trained import answers_with_reasoning, task_to_save
 
 FIRST_STEPS = 3  # the time is first estimated after so many
