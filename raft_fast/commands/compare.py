@@ -137,7 +137,9 @@ class _Worker:
                 logger.info("expected time: %s", self._pace.time_left(jobs_left, metrics["step"]))
 
         inputs = self._comparison.training_inputs(run)
-        train(run, inputs, self._ranks, self._show_progress, self._resident, on_step=on_step, validates_first=False)
+        # All runs start from one model, and the verdict has the results and the advice.
+        options = {"validates_first": False, "logs_result": False}
+        train(run, inputs, self._ranks, self._show_progress, self._resident, on_step, **options)
 
     def _evaluate(self, job: Job, is_first: bool) -> None:
         comparison = self._comparison

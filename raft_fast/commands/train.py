@@ -176,6 +176,7 @@ def train(
     resident: "ResidentModel | None" = None,
     on_step: "OnStep | None" = None,
     validates_first: bool = True,
+    logs_result: bool = True,
 ) -> TrainResult:
     """Trains on rows that are already read, on ranks that have already joined.
 
@@ -214,7 +215,8 @@ def train(
 
     engine.close()
     result = TrainResult(folder.path, checkpointer.result, tuple(history), tuple(validations))
-    _log_result(config, result)
+    if logs_result:
+        _log_result(config, result)
     _warn_if_little_was_learnt(config, history, len(inputs.encoder.task.classes))
     return result
 

@@ -229,6 +229,14 @@ def test_betas_add_with_eval_data_a_dry_run_writes_nothing_and_a_changed_model_i
     assert len(run("--overwrite", beta=0.1, **given)[1]) == 5
 
 
+def test_each_method_takes_its_own_default_rate_and_the_report_names_it(run, tmp_path):
+    printed, _ = run("--objectives", "dpo", lr=None, seeds=1, beta=0.001, unpaired="drop")
+    assert "`raft-fast compare` shows" not in printed
+    report = (tmp_path / "out/report.md").read_text()
+    for name in ("SFT, lr 0.002", "DPO, beta 0.1, lr 0.0001", "RAFT, beta 0.001, lr 0.002"):
+        assert f"| {name} |" in report
+
+
 def test_a_comparison_that_moved_with_its_model_names_an_adapter_that_exports(run, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model("llama")[0], tmp_path / "model")
     run(model=model, seeds=1, beta=1)

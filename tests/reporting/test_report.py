@@ -39,6 +39,7 @@ def add_run(tmp_path):
         **settings,
     ):
         output = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
+        settings.setdefault("lr", 1e-4)  # a run stores the rate that it had
         recipe = TrainConfig(data=tmp_path / task / f"{data}.jsonl", output=output, steps=2, **settings)
         (folder := RunFolder(output)).begin(recipe, identity={})
         for step in (1, 2):
