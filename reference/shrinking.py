@@ -56,7 +56,9 @@ def _shrunk(settings, is_wide):
             value = {key: [2, 3, 3] if key == "mrope_section" else each for key, each in value.items()}
         elif isinstance(value, list) and len(value) == depth:
             value = value[:kept]
-        elif name.endswith(("pad_token_id", "bos_token_id", "eos_token_id")):
+        elif name.endswith("pad_token_id"):  # its embedding is zero, so in a tied head it could end no turn
+            value = 0
+        elif name.endswith(("bos_token_id", "eos_token_id")):
             value = 2
         elif re.search("drop|jitter", name) and isinstance(value, float):
             value = 0.0
