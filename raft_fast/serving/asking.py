@@ -5,7 +5,6 @@ A server cannot rank. Where a local model would, the server is held to the row's
 
 import functools
 import logging
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,7 +20,7 @@ from raft_fast.evaluation.settings import EvalConfig
 from raft_fast.serving.saved import SavedModel
 from raft_fast.serving.servers import grammar_fields
 from raft_fast.store.trained import trained_folder
-from raft_fast.teacher.bodies import exact_image_url
+from raft_fast.teacher.bodies import exact_image_url, size_within
 from raft_fast.teacher.dialect import Generation
 from raft_fast.teacher.prompts import MOST_FAILED_ROUNDS, Reply, Request
 from raft_fast.teacher.server import ServerTeacher
@@ -31,7 +30,6 @@ logger = logging.getLogger(__name__)
 ImageSize = Callable[[ImageFile], tuple[int, int]]
 OnReply = Callable[[Example, RowReply], object]
 
-_PIXELS_A_TOKEN = 28 * 28  # as for a teacher
 _UNLIKELY_REPLY = "walrus 7"
 
 
@@ -52,16 +50,11 @@ def _own_size(image: ImageFile) -> tuple[int, int]:
     return image.width, image.height
 
 
-def _within_tokens(max_image_tokens: int, image: ImageFile) -> tuple[int, int]:
-    scale = min(1.0, math.sqrt(max_image_tokens * _PIXELS_A_TOKEN / (image.width * image.height)))
-    return max(1, int(image.width * scale)), max(1, int(image.height * scale))
-
-
 def _image_size(config: EvalConfig, trained: Path | None) -> ImageSize:
     """Returns the size to send each image at, so that the server shows the model what training did."""
     task = Task.load(trained) if trained else None
     if trained is None or (task and task.max_image_tokens != config.max_image_tokens):
-        return functools.partial(_within_tokens, config.max_image_tokens)
+        return functools.partial(size_within, max_image_tokens=config.max_image_tokens)
     saved = SavedModel.read(trained)
     if not saved.needs_scaled_images:
         return _own_size  # the server's processor scales it
@@ -115,6 +108,9 @@ class ServedPredictor:
         generation = Generation(self._config.model, "--model", limit, template_kwargs=switches)
         return ServerTeacher(self._config, generation, self._image_url, has_answered_before)
 
+    def _image_url(self, image: ImageFile) -> str:
+        return exact_image_url(image, self._image_size(image))
+
     def _prompt(self, row: Example) -> Example:
         return replace(row, question=self._task.user_text(row, self._reasoning), choices=())
 
@@ -154,9 +150,6 @@ class ServedPredictor:
         if still_thinking:
             refusals |= self._ask(still_thinking, REASONING_TOKENS, on_reply)
         return refusals
-
-    def _image_url(self, image: ImageFile) -> str:
-        return exact_image_url(image, self._image_size(image))
 
     def _ask(self, rows: Sequence[Example], limit: int, on_reply: OnReply) -> dict[Example, str]:
         """Raises a UserError for the rows on which the server keeps failing, once it has answered the others."""

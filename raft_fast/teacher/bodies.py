@@ -32,13 +32,16 @@ def _encode(image: Image.Image, kind: str) -> str:
     return _data_url(content.getvalue(), kind)
 
 
+def size_within(file: ImageFile, max_image_tokens: int) -> tuple[int, int]:
+    """Returns the image's width and height, scaled down to so many squares of 28 x 28 pixels."""
+    scale = min(1.0, math.sqrt(max_image_tokens * _PIXELS_A_TOKEN / (file.width * file.height)))
+    return max(1, int(file.width * scale)), max(1, int(file.height * scale))
+
+
 def compact_image_url(file: ImageFile, max_image_tokens: int) -> str:
-    """Returns the image, scaled down to so many squares of 28 x 28 pixels. A JPEG is compressed again."""
+    """Returns the image within that size. A JPEG is compressed again."""
     image = load_image(file.path)
-    scale = math.sqrt(max_image_tokens * _PIXELS_A_TOKEN / (image.width * image.height))
-    width = max(int(image.width * scale), 1)
-    height = max(int(image.height * scale), 1)
-    image.thumbnail((width, height))
+    image.thumbnail(size_within(file, max_image_tokens))
     is_jpeg = file.path.suffix.lower() in (".jpg", ".jpeg")
     return _encode(image, "jpeg" if is_jpeg else "png")
 
