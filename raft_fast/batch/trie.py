@@ -15,7 +15,7 @@ import numpy as np
 
 TOP = 5  # answers that are ranked exactly
 _UNSCORED_SHARE = 0.01  # the answers that are not scored to their end hold at most this share of the probability
-_NARROW_ROUNDS = 4  # each later round opens twice as many nodes, so that an unsure model needs few rounds too
+_NARROW_ROUNDS = 6  # each later round opens twice as many nodes, so that an unsure model needs few rounds too
 
 Tokens = tuple[int, ...]
 
