@@ -24,7 +24,7 @@ class Sweep:
 
     def run(self, folder: Path) -> None:
         self.rows.write(folder)
-        shared = {"objective": "sft", "data": folder / "train.jsonl", "eval_data": folder / "validation.jsonl"}
+        shared: Record = {"objective": "sft", "data": folder / "train.jsonl", "eval_data": folder / "validation.jsonl"}
         resident = ResidentModel()  # so that the weights are loaded, and the photos encoded, only once
         with join_ranks() as ranks:
             for rate, seed in itertools.product(self.rates, range(self.seeds)):

@@ -343,7 +343,7 @@ class OptimizerConfig(Settings):
 
     lr: PositiveFloat | None = None
     """AdamW's peak learning rate, with linear warm-up and cosine decay. By default the paper's 0.0001; for a new
-    adapter with an SFT term on a model narrower than its 7B, more, up to 0.002."""
+    adapter with an SFT term on a model narrower than its 7B, more, up to 0.003."""
     warmup_ratio: _Fraction = 0.05
     """The share of the steps that warm up."""
     weight_decay: NonNegativeFloat = 0.0
