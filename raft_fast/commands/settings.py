@@ -52,10 +52,11 @@ def resolve(
     if not isinstance(resolved, TrainConfig):
         return resolved
     started_with = _started_with(resolved)
-    if resolved.lr is None and kind is not TrainConfig:  # a comparison's runs each find their own, unless it has one
+    is_comparison = kind is not TrainConfig
+    if is_comparison and resolved.lr is None:  # its runs each find their own, unless it began with one
         resolved = _keeping(resolved, "lr", started_with.get("lr"))
     # A comparison's value overrides a recipe's: the paper's recipes had no such key when older comparisons began.
-    if "unpaired" in given or ("unpaired" in from_recipe and kind is TrainConfig):
+    if "unpaired" in given or ("unpaired" in from_recipe and not is_comparison):
         return resolved
     return _keeping(resolved, "unpaired", started_with.get("unpaired"))
 

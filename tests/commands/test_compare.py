@@ -233,7 +233,7 @@ def test_each_method_takes_its_own_default_rate_and_the_report_names_it(run, tmp
     printed, _ = run("--objectives", "dpo", lr=None, seeds=1, beta=0.001, unpaired="drop")
     assert "`raft-fast compare` shows" not in printed
     report = (tmp_path / "out/report.md").read_text()
-    for name in ("SFT, lr 0.002", "DPO, beta 0.1, lr 0.0001", "RAFT, beta 0.001, lr 0.002"):
+    for name in ("SFT, lr 0.003", "DPO, beta 0.1, lr 0.0001", "RAFT, beta 0.001, lr 0.003"):
         assert f"| {name} |" in report
 
 
