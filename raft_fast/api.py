@@ -26,7 +26,7 @@ Training = TypeVar("Training", bound=TrainConfig)
 
 
 @contextmanager
-def _as_a_command(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _as_a_command(settings: Mapping[str, Any], keeps_rows: bool = True) -> Iterator[dict[str, Any]]:
     """Yields the settings as a recipe would hold them. Meanwhile it logs, unless the program has set logging up."""
     logger = logging.getLogger("raft_fast")
     given = dict(settings)
@@ -40,7 +40,7 @@ def _as_a_command(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             logger.setLevel(logger.level or (logging.INFO if is_first_rank() else logging.ERROR))
         for name, value in settings.items():
             if name in ("data", "eval_data", "test_data") and value is not None and not is_path(value):
-                given[name] = stack.enter_context(as_file(value, name))
+                given[name] = stack.enter_context(as_file(value, name, keeps_rows))
             elif name in ("model", "teacher") and isinstance(value, os.PathLike):
                 given[name] = os.fspath(value)
         yield given
@@ -96,7 +96,7 @@ def predict(data: Any, **settings: Any) -> list[dict[str, Any]]:
 
     if isinstance(data, list | tuple) and not (data and all(isinstance(item, os.PathLike) for item in data)):
         data = list(map(as_row, data))
-    with _as_a_command(settings | {"data": data}) as given:
+    with _as_a_command(settings | {"data": data}, keeps_rows=False) as given:
         if "output" in given:
             return run(resolve(PredictConfig, given))
         with tempfile.TemporaryDirectory() as folder:

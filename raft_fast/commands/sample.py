@@ -129,13 +129,14 @@ class _Sampling:
         """Returns the number of stored completions that belong to no prompt of this command."""
         return sum(map(self._stored.count, self._stored.journal.records.keys() - self._keys))
 
-    def count_tokens(self) -> dict[str, int]:
+    def count_tokens(self) -> dict[str, int | None]:
+        """A count is None if the server reported none."""
         tokens = {"prompt": 0, "completion": 0}
         for key in self._keys:
             for record in self._stored.journal.records.get(key, ()):
                 tokens["prompt"] += record["prompt_tokens"]
                 tokens["completion"] += record["completion_tokens"]
-        return tokens
+        return {name: count or None for name, count in tokens.items()}
 
 
 def _counts(counts: dict[str, int]) -> str:

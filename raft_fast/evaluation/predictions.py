@@ -3,14 +3,14 @@
 import random
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
 from typing import Any
 
 from raft_fast.batch.example import MOST_CHOICES, Example
 from raft_fast.batch.sampling import draw_traces
-from raft_fast.batch.tokenize import SequenceEncoder, TokenSequence
-from raft_fast.batch.trie import Node, Ranking
+from raft_fast.batch.tokenize import LEFT_OUT, SequenceEncoder, TokenSequence
+from raft_fast.batch.trie import Node
 from raft_fast.config import GenerationConfig
 from raft_fast.engine.engine import Engine
 from raft_fast.engine.ranking import rank
@@ -34,6 +34,38 @@ def alternatives(row: Example, all_answers: Sequence[str]) -> list[str]:
         if distinct:
             return list(distinct.values())[: MOST_CHOICES - 1]
     return []
+
+
+@dataclass
+class _Scoring:
+    """What is scored of one row. No answer runs again that its ranking has scored."""
+
+    row: Example
+    own: list[TokenSequence]  # the answer, the right trace and the wrong trace
+    rivals: dict[str, TokenSequence] = field(default_factory=dict)
+    ranked: dict[str, float] = field(default_factory=dict)  # the likeliest answers' log-probabilities
+
+    def sequences(self) -> list[TokenSequence]:
+        answer = LEFT_OUT if self.row.answer in self.ranked else self.own[0]
+        return [answer, *self.own[1:], *self.rivals.values()]
+
+    def fields(self, logprobs: Sequence[float]) -> dict[str, Any]:
+        """Takes the log-probabilities of the `sequences`, and returns a prediction's fields."""
+        scores: dict[str, Any] = {}
+        names = ["answer", "positive", "negative"] if self.row.has_pair else ["answer"]
+        for index, name in enumerate(names):
+            scores[f"{name}_logprob"] = logprobs[index]
+            scores[f"{name}_tokens"] = len(self.own[index].reply)
+        scores["answer_logprob"] = self.ranked.get(self.row.answer, logprobs[0])
+
+        rivals = list(zip(logprobs[3:], self.rivals, strict=True))
+        for answer, logprob in self.ranked.items():
+            if answer not in self.row.accepted_answers:
+                rivals.append((logprob, answer))
+        if rivals:
+            best_logprob, scores["best_alternative"] = max(rivals)
+            scores["best_alternative_logprob"] = best_logprob
+        return scores
 
 
 class Predictor:
@@ -113,13 +145,6 @@ class Predictor:
             replies.append(RowReply(text, ranking.n_tokens, decode="ranked", ranking=ranking))
         return replies
 
-    def _ranked_rivals(self, row: Example, ranking: Ranking | None) -> dict[str, float]:
-        """Returns {a wrong answer: its log-probability}, as far as the ranking has scored them."""
-        if ranking is None or self._form != "names" or row.answer not in known_answers(row, "names"):
-            return {}
-        scored = zip(ranking.top, ranking.logprobs.tolist(), strict=False)
-        return {answer: logprob for answer, logprob in scored if answer not in row.accepted_answers}
-
     def _rivals(self, row: Example) -> dict[str, TokenSequence]:
         """Returns {alternative: its sequence}, for those that fit the context. Another row's answer may not."""
         answers = alternatives(row, self._all_answers)
@@ -129,29 +154,16 @@ class Predictor:
                 rivals[answer] = sequence
         return rivals
 
+    def _to_score(self, row: Example, reply: RowReply) -> _Scoring:
+        scoring = _Scoring(row, self._encoder.drawn(draw_traces(row, _PAIR_SEED)))
+        if reply.ranking and self._form == "names" and row.answer in known_answers(row, "names"):
+            scoring.ranked = dict(zip(reply.ranking.top, reply.ranking.logprobs.tolist(), strict=False))
+        if not scoring.ranked.keys() - set(row.accepted_answers):
+            scoring.rivals = self._rivals(row)
+        return scoring
+
     def _score(self, answered: Sequence[tuple[Example, RowReply]]) -> list[dict[str, Any]]:
         """Returns, for each row, the log-probabilities of its answer, of a pair of traces, and of its best rival."""
-        all_rivals = []  # for each row, those that its ranking has scored, and those that are scored here
-        groups = []  # each is the answer, the right trace, the wrong trace, and then the rivals
-        for row, reply in answered:
-            ranked = self._ranked_rivals(row, reply.ranking)
-            unscored = {} if ranked else self._rivals(row)
-            all_rivals.append((ranked, unscored))
-            groups.append([*self._encoder.drawn(draw_traces(row, _PAIR_SEED)), *unscored.values()])
-
-        all_scores = []
-        for number, logprobs in enumerate(self.engine.score(groups)):
-            row, _ = answered[number]
-            scores: dict[str, Any] = {}
-            names = ["answer", "positive", "negative"] if row.has_pair else ["answer"]
-            for index, name in enumerate(names):
-                scores[f"{name}_logprob"] = logprobs[index]
-                scores[f"{name}_tokens"] = len(groups[number][index].reply)
-            ranked, unscored = all_rivals[number]
-            rivals = ranked | dict(zip(unscored, logprobs[3:], strict=True))
-            if rivals:
-                best_logprob, best_answer = max(zip(rivals.values(), rivals, strict=True))
-                scores["best_alternative"] = best_answer
-                scores["best_alternative_logprob"] = best_logprob
-            all_scores.append(scores)
-        return all_scores
+        scorings = [self._to_score(row, reply) for row, reply in answered]
+        all_logprobs = self.engine.score([scoring.sequences() for scoring in scorings])
+        return [scoring.fields(logprobs) for scoring, logprobs in zip(scorings, all_logprobs, strict=True)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from raft_fast.batch.example import Example
@@ -314,6 +315,8 @@ class RAFTTrainer(Trainer):
             recipe = saving.recipe_of(config, self.model, self.args, self.state.max_steps or self.args.max_steps)
             rows = self.train_dataset if is_examples(self.train_dataset) else None
             saving.save_description(folder, self._collator.encoder, recipe, rows, keep_card, is_public)
+            if is_public:
+                (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)  # it names local folders
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

@@ -44,9 +44,10 @@ def test_only_the_validated_weights_get_a_temperature(run):
     assert [Task.load(path).temperature for path in run.folder.glob("checkpoints/step-*")] in ([None], [None, None])
 
 
-def test_texts_get_one_of_the_classes_and_a_confidence_without_a_file(run):
+def test_texts_get_one_of_the_classes_and_a_confidence_without_a_file(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     lines = raft_fast.predict(TEXTS, adapter=run.saved, **QUICK)
-    assert len(lines) == 3
+    assert len(lines) == 3 and not list(tmp_path.rglob("*.jsonl"))
     for line in lines:
         assert sorted(entry["answer"] for entry in line["top"]) == CLASSES
         assert sum(entry["probability"] for entry in line["top"]) == pytest.approx(1)
@@ -94,6 +95,14 @@ def test_which_way_eval_takes(run, tmp_path, ranks_, settings, way):
         assert line["in_top" if way == "ranked" else "outside_classes"] is True
         if way == "ranked":
             assert line["correct"] == (line["answer_logprob"] > line["best_alternative_logprob"])
+
+
+def test_a_ranking_gives_the_likelihoods_that_scoring_does(run, tmp_path):
+    settings = {"adapter": run.saved, "data": labelled(3, 20)} | QUICK
+    ranked = raft_fast.evaluate(output=tmp_path / "ranked", **settings)
+    scored = raft_fast.evaluate(output=tmp_path / "scored", generate=False, **settings)
+    for name in "sft_loss", "log_likelihood", "answer_margin":
+        assert ranked[name] == pytest.approx(scored[name], abs=1e-4)
 
 
 def test_letters_are_ranked_where_they_were_trained_and_open_rows_stay_free(tiny_model, tmp_path, ranks):

@@ -76,7 +76,7 @@ def test_what_goes_to_the_hub_holds_no_path_and_no_record_of_the_rows(tiny_model
     trainer.push_to_hub()
     pushed = Path(hub.upload_folder.call_args.kwargs["folder_path"])
     assert {"task.json", "recipe.yaml", "adapter_config.json"} < {path.name for path in pushed.iterdir()}
-    assert not (pushed / "trained_on.json").exists()
+    assert not (pushed / "trained_on.json").exists() and not (pushed / "training_args.bin").exists()
     for path in filter(Path.is_file, pushed.rglob("*")):
         assert bytes(tmp_path.parent) not in path.read_bytes(), path
 
