@@ -46,9 +46,10 @@ answer = reply.choices[0].message.content.strip()
 print(answer if answer in answers else None)"""
 _SERVED_AND_RANKED = (
     "`raft-fast predict` ranks the possible answers, and takes the likeliest. A server takes the likeliest token at "
-    "each step instead, so it gives no confidence, and some of its answers differ. "
-    "`transformers serve` and Ollama take no grammar. The two `eval` commands below, without `--decode free`, "
-    "measure the difference for this model."
+    "each step instead, so it gives no confidence, and some of its answers differ. For a SmolLM2-135M with 77 classes "
+    "on llama.cpp, 6% of 308 answers differed with the grammar. Without it, as on `transformers serve` and Ollama, "
+    "11% did, and nearly all of those were no class. To measure this model, leave `--decode free` out of the two "
+    "`eval` commands below."
 )
 
 
