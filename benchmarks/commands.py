@@ -25,10 +25,10 @@ from benchmarks.measuring import DEVICE, DTYPE, machine
 from benchmarks.step_workloads import SHAPES, SIZES, Workload, save_family, workload
 from benchmarks.wheels import ROOT
 from raft_fast.config import Quantize
-from raft_fast.data.canonical import write_examples
+from raft_fast.data.canonical import portable_rows
 from raft_fast.engine.ranks import release_memory
 from raft_fast.model.load import random_model
-from raft_fast.store.files import write_whole
+from raft_fast.store.files import write_json_lines, write_whole
 
 _STEPS = 4
 _POLL_SECONDS = 0.02
@@ -68,7 +68,7 @@ def _save_inputs(size: str, n_examples: int, folder: Path) -> Workload:
     random_model(family, family.config, DTYPE, DEVICE).save_pretrained(folder / "model")
     release_memory()
     work = workload(family, None, SHAPES["cub"], n_examples, folder)
-    write_examples(folder / "rows.jsonl", work.examples)
+    write_json_lines(folder / "rows.jsonl", portable_rows(work.examples, folder))
     return work
 
 

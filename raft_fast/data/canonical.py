@@ -11,7 +11,6 @@ from raft_fast.data.columns import EXAMPLE_FIELDS
 from raft_fast.data.conventions import could_be_reinterpreted
 from raft_fast.data.images import copy_out_of_cache
 from raft_fast.data.task import poses, released_question
-from raft_fast.store.files import write_json_lines
 from raft_fast.store.outputs import Outputs
 
 _WRITERS = "prepare", "sample", "compare"
@@ -66,7 +65,3 @@ def portable_rows(examples: Sequence[Example], folder: Path) -> list[dict[str, A
     if ending and any(poses(row.question, bool(row.images), ending) for row in examples):
         return [row | _VERBATIM for row in rows]  # or the file would pass for an earlier release's, with that question
     return rows
-
-
-def write_examples(path: Path, examples: Sequence[Example]) -> None:
-    write_json_lines(path, portable_rows(examples, path.parent))

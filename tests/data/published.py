@@ -6,7 +6,13 @@ import zlib
 import numpy as np
 import pytest
 
+from raft_fast.data.canonical import portable_rows
+from raft_fast.store.files import write_json_lines
 from reference import tiny
+
+
+def write_examples(path, examples):
+    write_json_lines(path, portable_rows(examples, path.parent))
 
 
 def write(root, files):

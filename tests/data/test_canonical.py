@@ -12,11 +12,11 @@ from raft_fast.batch.example import Example
 from raft_fast.batch.task import Task
 from raft_fast.cli import run_command
 from raft_fast.config import DataConfig
-from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import TEST, Part, read_data_set, read_examples, read_without_answers
 from raft_fast.data.task import task_of
 from raft_fast.errors import UserError
 from raft_fast.store.outputs import Outputs
+from tests.data.published import write_examples
 
 WORKED, PLAIN = "We add two and three, so the answer is 5.", "This long reply states no final value at all."
 ANSWERS = st.sampled_from([WORKED, PLAIN, "['12']", "Answer: B", "<answer>4</answer>", "moss"])

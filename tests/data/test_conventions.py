@@ -3,9 +3,9 @@
 import pytest
 
 from raft_fast.config import DataConfig
-from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import TEST, Part, read_data_set, read_examples
 from raft_fast.errors import UserError
+from tests.data.published import write_examples
 
 BIRDS, COUNTS, GRADES = ["owl", "wren", "kite"], ["2", "0", "1"], ["C", "A", "B"]
 

@@ -15,11 +15,10 @@ import pytest
 
 from raft_fast.batch.example import Example
 from raft_fast.config import DataConfig, TrainConfig
-from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import TEST, VALIDATION, Part, read_data_set, read_examples, read_without_answers
 from raft_fast.errors import UserError
 from raft_fast.store.recipes import portable_settings
-from tests.data.published import LAYOUTS, write
+from tests.data.published import LAYOUTS, write, write_examples
 
 TABLE = 'question,answer,choices\n"Café; ""où""\nest?",NA,"[""NA"", ""EU""]"\nAgent?,007,\nNone?,None,\nZero?,0,\n'
 ROWS = [

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from raft_fast.batch.example import IMAGE_PLACE, Example, Turn
-from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import read_examples
 from raft_fast.errors import UserError
+from tests.data.published import write_examples
 
 
 def says(role, *parts):
