@@ -11,7 +11,7 @@ from raft_fast.config import ModelConfig, Settings
 from raft_fast.errors import UserError
 
 TASK_NAME = "task.json"
-_FROM_SETTINGS = {"instruction", "instruction_position", "max_image_tokens"}
+PROMPT_SETTINGS = {"instruction", "instruction_position", "max_image_tokens"}
 
 
 class TemplateOptions(Settings):
@@ -37,6 +37,8 @@ class Task(Settings):
     """For a row that has none of its own."""
     classes: tuple[str, ...] = ()
     """All the answers that the question has, spelled as they were trained on. Empty if its answers are open."""
+    several_labels: bool = False
+    """Whether an answer to the question may list several labels. It then has no classes."""
     system: str | None = None
     """For a row that has none of its own."""
     rows: Literal["alike", "mixed", "unknown", "own question"] = "alike"
@@ -66,7 +68,7 @@ class Task(Settings):
 
     def with_settings(self, config: ModelConfig) -> "Task":
         """Returns this task with the instruction and the image size of those settings."""
-        return self.model_copy(update=config.model_dump(include=_FROM_SETTINGS))
+        return self.model_copy(update=config.model_dump(include=PROMPT_SETTINGS))
 
     def _ordered_text(self, example: Example) -> str:
         """Returns the row's text, the question and the choices, in the order that was trained."""

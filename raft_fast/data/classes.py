@@ -74,11 +74,11 @@ def read_classes(flag: Sequence[str]) -> tuple[str, ...]:
     return classes
 
 
-def listed_labels(answers: Iterable[str], known: Iterable[str] = ()) -> tuple[str, ...]:
+def listed_labels(answers: Iterable[str], known: Iterable[str] = (), must_list: bool = False) -> tuple[str, ...]:
     """Returns all the labels if any answer lists several, as `price, delivery` does; and else none.
 
     Its parts must be among a source's `known` classes. Or else each must occur in another answer too, and one of them
-    alone, so that `Salem, Oregon` is one label.
+    alone, so that `Salem, Oregon` is one label. With `must_list`, training has shown that they are lists.
     """
     known = set(known)
     distinct = set(answers) - known
@@ -86,7 +86,7 @@ def listed_labels(answers: Iterable[str], known: Iterable[str] = ()) -> tuple[st
     counts = Counter(label for labels in lists for label in labels)
     for labels in lists:
         recur = labels & distinct and all(counts[label] > 1 for label in labels)
-        if len(labels) > 1 and (recur or labels <= known):
+        if must_list or (len(labels) > 1 and (recur or labels <= known)):
             return tuple(sorted(known.union(counts)))
     return ()
 

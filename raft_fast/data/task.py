@@ -83,7 +83,9 @@ def task_of(training: Sequence[Example], base: Task) -> Task:
     system = _only(row.system for row in training)
     classes = _only(row.classes for row in asked or training)
     found = {"question": question, "choices": choices or (), "classes": classes or (), "system": system, "rows": rows}
-    return base.model_copy(update=found | {"ranks": _answer_form(training), "temperature": None})
+    several_labels = bool(question) and any(row.labels for row in asked or training)
+    of_answers = {"several_labels": several_labels, "ranks": _answer_form(training), "temperature": None}
+    return base.model_copy(update=found | of_answers)
 
 
 def asked_as_trained(row: Example, question: str, task: Task) -> Example:
@@ -150,7 +152,8 @@ def _classes_and_labels(
     if not given and _has_classes_of(task, rows, is_training):
         return task.classes, ()
     known = given or merged(row.classes for row in rows)
-    labels = listed_labels(answers, known)
+    must_list = task.several_labels and not is_training and rows[0].task_question == task.question
+    labels = listed_labels(answers, known, must_list)
     if labels:
         return (), labels
     if given:

@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from raft_fast.batch.task import TASK_NAME, Task, TemplateOptions
+from raft_fast.batch.task import PROMPT_SETTINGS, TASK_NAME, Task, TemplateOptions
 from raft_fast.config import RECIPE_NAME, ModelConfig, ObjectiveConfig, TrainConfig
 from raft_fast.errors import UserError
 from raft_fast.objectives import OBJECTIVES
@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 METRICS_NAME = "metrics.json"  # of an evaluation
 
-_PROMPT_SETTINGS = {"instruction", "instruction_position", "max_image_tokens"}
 _BEFORE_TASKS = TemplateOptions(framing="prompt")  # the chat format of the releases that saved no task
 
 
@@ -74,10 +73,10 @@ def prompt_as_trained(folder: Path) -> dict[str, Any]:
     settings = {}
     recipe = training_recipe(folder)
     if recipe:
-        settings = recipe.model_dump(include=_PROMPT_SETTINGS) | {"reasoning": answers_with_reasoning(recipe)}
+        settings = recipe.model_dump(include=PROMPT_SETTINGS) | {"reasoning": answers_with_reasoning(recipe)}
     task = Task.load(folder)
     if task:
-        settings |= task.model_dump(include={"reasoning", *_PROMPT_SETTINGS}, exclude_none=True)
+        settings |= task.model_dump(include={"reasoning", *PROMPT_SETTINGS}, exclude_none=True)
     return settings
 
 

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from raft_fast.batch.task import Task, TemplateOptions
 from raft_fast.commands.inputs import read_inputs
 from raft_fast.config import DataConfig, ModelConfig, TrainConfig
-from raft_fast.data.canonical import write_examples
 from raft_fast.data.reading import TEST, Part, read_data_set, read_examples, read_without_answers
 from raft_fast.data.task import task_of
 from raft_fast.errors import UserError
+from raft_fast.judge import judge
 from raft_fast.store.recipes import as_yaml
 from raft_fast.store.run_folder import OUTPUTS, RunFolder, run_identity
 from raft_fast.store.trained import task_in, trained_task
-from tests.data.published import write
+from tests.data.published import write, write_examples
 
 LABELS = ["positive", "negative", "neutral", "Pos", "neg", "sport", "0"]
 
@@ -158,7 +158,8 @@ def test_training_on_from_an_adapter_keeps_its_task_in_the_templates_own_format(
     config = TrainConfig(model=str(model), adapter=adapter, data=data, objective="sft", output=tmp_path / "run")
     inputs = read_inputs(config)
     assert inputs.training[0].question_with_choices == "Text<br />0.\n\nMood?\nA. bad\nB. fair\nC. good"
-    assert inputs.encoder.task == saved.with_settings(config).model_copy(update={"classes": saved.choices})
+    found = {"classes": saved.choices, "ranks": "names"}
+    assert inputs.encoder.task == saved.with_settings(config).model_copy(update=found)
 
 
 def test_a_resumed_run_keeps_its_checkpoints_template_options_and_a_new_run_in_its_place_does_not(tiny_model, tmp_path):
@@ -272,6 +273,14 @@ def test_a_new_task_puts_what_texts_share_first_and_a_stored_one_keeps_its_order
 def test_answers_that_list_several_labels_have_those_in_place_of_classes(read, given):
     rows = read(texts("price", "delivery", "price, delivery"), classes=given)
     assert {(row.classes, row.choices, row.labels) for row in rows} == {((), (), ("delivery", "price", *given[2:]))}
+
+
+@pytest.mark.parametrize("answers", [("size, price", "delivery"), ("size", "price")])
+def test_a_few_held_out_answers_list_labels_because_the_training_ones_did(read, tmp_path, answers):
+    task = task_of(read(texts("price", "size", "price, size")), Task.new())
+    rows = read_examples(save(tmp_path / "test.jsonl", texts(*answers)), splits=TEST, task=task)
+    assert not any(row.classes for row in rows)
+    assert judge("price, size", rows[0]).verdict == ("right" if "," in answers[0] else "wrong")
 
 
 def test_a_question_that_no_row_is_asked_is_refused_with_columns_that_ask_it(read):
