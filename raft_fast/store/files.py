@@ -20,7 +20,8 @@ from raft_fast.errors import UserError
 logger = logging.getLogger(__name__)
 
 # A spreadsheet takes a cell that starts like this for a formula. In some countries it splits cells at semicolons.
-_FORMULA_START = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])')
+# A number alone, such as the label -1, is none.
+_FORMULA_START = re.compile(r'(?:^(?![+-][0-9.]+\Z)|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])')
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(/\w[\w.-]*)?(:[\w.-]+)?")
 _FILE_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|xls[xmb]?|ods|gz|bz2|xz|zip)(:|$)", re.IGNORECASE)
 _LARGE_FILE = 2**26  # bytes

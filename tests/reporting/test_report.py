@@ -12,6 +12,7 @@ from raft_fast.reporting.names import with_names
 from raft_fast.reporting.plots import confusion, make_plots, png
 from raft_fast.reporting.results import find_results
 from raft_fast.reporting.tables import markdown_tables
+from raft_fast.store.files import csv_file
 from raft_fast.store.recipes import portable_settings
 from raft_fast.store.run_folder import RunFolder
 
@@ -189,6 +190,10 @@ def test_no_cell_is_a_formula_even_where_a_spreadsheet_splits_at_semicolons(add_
     add_run(2, label="=a;=1+1; -2;b")
     report(tmp_path)
     assert "'=a;'=1+1;' -2;b" in (tmp_path / "report/results.csv").read_text()
+
+
+def test_a_number_is_no_formula():
+    assert csv_file([["-1", "+0.5", "-1+2", "-1\n"]]).decode("utf-8-sig") == "-1,+0.5,'-1+2,\"'-1\n\"\r\n"
 
 
 def test_the_plots_show_the_mean_over_seeds(add_run, tmp_path):
