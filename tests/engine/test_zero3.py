@@ -14,6 +14,7 @@ from raft_fast.evaluation.settings import EvalConfig
 from reference import tiny
 from reference.loss import relative_error
 from reference.trainer import PlainRaft, save_random_adapter, stock_model
+from tests.evaluation.test_ranking import NAMES
 from tests.launching import read_lines
 from tests.model.test_quantization import rounded_copy
 from tests.warm_ranks import launch_warm
@@ -60,6 +61,7 @@ CASES = {
         FULL | ONE_AT_A_TIME | {"zero_stage": 2, "train_vision": True, "begun_with": {"zero_stage": 3}},
     ),
 }
+RANKED = {"uneven searches": MANY_IMAGES[:3], "a rank without rows": ONE_IMAGE[:1]}
 UNCOMPARED = {
     "bf16": {"precision": "bfloat16", "plan": {"kept_parameters": 120_000}},
     "bf16, whole weights": {"precision": "bfloat16", "shard_weights": "never"},
@@ -106,6 +108,10 @@ def runs(tiny_model, tmp_path_factory):
     for name, shard in (("replicated evaluation", False), ("sharded evaluation", True)):
         shared = {key: value for key, value in settings["many images"].items() if key in EvalConfig.model_fields}
         settings[name] = shared | {"shard": shard, "output": tmp_path_factory.mktemp("out")}
+    for name, images in RANKED.items():
+        folder = tmp_path_factory.mktemp("ranked")
+        own = {"data": tiny.write_rows(folder, tiny.rows(images)), "output": folder / "out", "startup_check": False}
+        settings[name] = settings["sharded evaluation"] | own | {"classes": NAMES, "decode": "ranked"}
     cases = tmp_path_factory.mktemp("cases") / "cases.json"
     cases.write_text(json.dumps(list(settings.values()), default=str))
     status, output = launch_warm(2, Path(__file__).with_name("several_runs.py"), cases)
@@ -232,6 +238,19 @@ def test_two_ranks_evaluate_as_one_plain_process(runs, name):
         assert (prediction["id"], prediction["output"]) == (row["id"], plain.generate(row, row["question"], 3)[0])
         expected = plain.logprobs(row, row["question"], row["answer"]).sum().item()
         assert prediction["answer_logprob"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", RANKED)
+def test_two_sharded_ranks_rank_as_one_plain_process(runs, name):
+    run = runs[name]
+    plain = PlainRaft(run["model"], run["adapter"], run["data"])
+    for row, prediction in zip(plain.rows, read_lines(run["output"] / "predictions.jsonl"), strict=True):
+        with torch.no_grad():
+            scores = torch.stack([plain.logprobs(row, row["question"], answer).sum() for answer in NAMES])
+        likeliest = scores.softmax(0).topk(5)
+        assert [entry["answer"] for entry in prediction["top"]] == [NAMES[index] for index in likeliest.indices]
+        probabilities = [entry["probability"] for entry in prediction["top"]]
+        assert probabilities == pytest.approx(likeliest.values.tolist(), rel=0.0101)  # unscored ones hold up to 1%
 
 
 @pytest.mark.parametrize(("name", "micro_batch_tokens"), [("new adapter", 1), ("dpo", 8192)])

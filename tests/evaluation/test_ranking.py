@@ -21,8 +21,10 @@ from raft_fast.engine import ranking
 from raft_fast.engine.start import start
 from raft_fast.evaluation.calibration import fit_temperature
 from raft_fast.families import load_family
+from raft_fast.model.fast_path import FAST_PATHS
 from reference import tiny
-from reference.trainer import PlainRaft
+from reference.trainer import PlainRaft, save_random_adapter
+from tests.model.test_attention import use_stand_ins
 
 NAMES = ["card", "card fee", "card fees", "card lost", "car", "cash", "cash fee", "pin", "top up", "top up fee"]
 
@@ -73,6 +75,8 @@ def test_a_sure_model_opens_few_nodes_and_an_unsure_one_takes_few_rounds():
         ("qwen2", {"micro_batch_tokens": 16, "sharing": "none"}, True),
         ("qwen2", {}, False),
         ("mistral", {"attention": "blocks", "layer_kernels": "torch"}, True),
+        ("mistral", {"attention": "torch_varlen"}, True),
+        ("qwen2", {"head": "adapted"}, True),
         ("gemma2", {}, True),
         ("qwen2_5_vl", {"attention": "blocks"}, True),
         ("qwen3_vl", {"layer_kernels": "torch"}, True),
@@ -83,6 +87,11 @@ def test_a_sure_model_opens_few_nodes_and_an_unsure_one_takes_few_rounds():
 )
 def test_it_equals_scoring_each_answer_alone(family, settings, has_room, tiny_model, tmp_path, ranks, monkeypatch):
     model, adapter = tiny_model(family)
+    if settings.get("head"):
+        adapter, settings = save_random_adapter(model, tmp_path / "adapter", ".*(q_proj|lm_head)"), {}
+    if settings.get("attention") == "torch_varlen":
+        use_stand_ins(monkeypatch)
+        monkeypatch.setitem(FAST_PATHS["attention"], "torch_varlen", FAST_PATHS["attention"]["sdpa"])  # runs anywhere
     loaded = load_family(str(model), InferenceConfig().max_image_tokens)
     images = [["a.png"], ["b.png"], ["a.png"]] if loaded.processor else [[]] * 3
     rows = tiny.rows(images)
