@@ -71,12 +71,13 @@ class _Replies:
         # Empty settings are left out, so that a release can add one. The precision is stored beside each reply.
         by_content = fingerprints.without_paths(self._fingerprint)
         model = digest({name: value for name, value in by_content.items() if value and name != "precision"})
-        requests = _requests(rows, likelihoods, ranked_form(config, trained_task(config), config.reasoning))
+        form = ranked_form(config, trained_task(config), config.reasoning)
+        requests = _requests(rows, likelihoods, form)
         self._keys = {row: digest([model, request]) for row, request in zip(rows, requests, strict=True)}
 
         earlier = migration.replies_of_e53ae9d(journal, self._fingerprint, config.adapter, rows, likelihoods)
         for row, record in earlier.items():
-            if self._keys[row] not in journal.records:
+            if self._keys[row] not in journal.records and not known_answers(row, form):  # they were all free
                 journal.add([record | {"key": self._keys[row]}])
 
         stored = [record for key in self._keys.values() for record in journal.records.get(key, ())]

@@ -145,7 +145,7 @@ def _read_for_run(config: TrainConfig) -> Inputs:
     folder = RunFolder(config.output)
     checkpoint = min(folder.checkpoints.glob("step-*"), default=None) if folder.is_unfinished else None
     inputs = _read(config, checkpoint)
-    if checkpoint and config.overwrite and not folder.resumes(config, inputs.training, inputs.held_out):
+    if checkpoint and config.overwrite and not folder.resumed(config, inputs.training, inputs.held_out):
         return _read(config, None)  # it starts anew, and owes the old run nothing
     return inputs
 

@@ -75,7 +75,7 @@ def _check_confidences(config: PredictConfig, task: Task | None, rows: Sequence[
         raise UserError("--min-confidence needs ranked answers, so not --base-url, --decode free or --reasoning")
     for row in rows:
         if not known_answers(row, form) or temperature_for(row, task) is None:
-            raise UserError(f"{row.source}: --min-confidence needs the classes that the temperature was fitted on")
+            raise UserError(f"{row.source}: --min-confidence needs the temperature's own question and classes")
 
 
 def _read_rows(config: PredictConfig, task: Task | None, fit: ModelFit | None = None) -> list[Example]:

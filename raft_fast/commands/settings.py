@@ -34,8 +34,8 @@ def resolve(
     3. the recipe, a YAML file or its content;
     4. `given`, the flags or the keywords.
 
-    A run or a comparison that is resumed keeps its own `unpaired`. `with_actual_precision` and `with_actual_rate` do
-    the same for theirs, once the rows are read.
+    A run or a comparison that is resumed keeps its own `unpaired`. `with_actual_precision` and `with_run_defaults`
+    do the same for theirs, once the rows are read.
     """
     if "steps" in given and given.get("epochs") is not None:
         raise UserError("--steps and --epochs both set the run's length; give one")
@@ -53,8 +53,8 @@ def resolve(
         return resolved
     started_with = _started_with(resolved)
     is_comparison = kind is not TrainConfig
-    if is_comparison and resolved.lr is None:  # its runs each find their own, unless it began with one
-        resolved = _keeping(resolved, "lr", started_with.get("lr"))
+    if is_comparison and resolved.lr is None and started_with.get("lr") == PAPER_LR:  # earlier releases' default
+        resolved = _keeping(resolved, "lr", PAPER_LR)
     # A comparison's value overrides a recipe's: the paper's recipes had no such key when older comparisons began.
     if "unpaired" in given or ("unpaired" in from_recipe and not is_comparison):
         return resolved
@@ -71,12 +71,17 @@ def default_rate(config: TrainConfig, width: int) -> float:
     return float(f"{rate:.2g}")
 
 
-def with_actual_rate(config: TrainConfig, width: int) -> TrainConfig:
-    """Sets `lr` if it was not given. A run that is resumed keeps its own."""
+def with_run_defaults(config: TrainConfig, width: int, resumed: Values) -> TrainConfig:
+    """Sets `lr` if it was not given. `resumed` is the identity of the run that goes on, or empty.
+
+    That run keeps earlier releases' defaults: the paper's rate, and free replies, by which it has chosen best/ so far.
+    """
+    if resumed and config.eval_every and config.decode == "auto":
+        config = _keeping(config, "decode", resumed.get("decode", "free"))
     if config.lr is not None:
         return config
-    config_with_rate = config.model_copy(update={"lr": default_rate(config, width)})
-    return _keeping(config_with_rate, "lr", _started_with(config).get("lr"))
+    config = config.model_copy(update={"lr": default_rate(config, width)})
+    return _keeping(config, "lr", PAPER_LR) if resumed.get("lr") == PAPER_LR else config
 
 
 def with_actual_precision(config: WithModel, started_in: str | None = None) -> WithModel:
@@ -99,7 +104,7 @@ def with_actual_precision(config: WithModel, started_in: str | None = None) -> W
     return _keeping(config, "precision", started_in and stored_precision(started_in))
 
 
-def _keeping(config: WithModel, name: str, stored: object) -> WithModel:
+def _keeping(config: Config, name: str, stored: object) -> Config:
     if stored in (None, getattr(config, name)):
         return config
     logger.info("the work that is resumed began with --%s %s, and keeps that", name, stored)
@@ -152,7 +157,6 @@ def _is_same_command(config: TrainConfig, stored: Values) -> bool:
         unknown_yet.add("steps")
     if config.lr is None:
         unknown_yet.add("lr")
-    if config.precision == "auto":
-        unknown_yet.add("precision")
+    unknown_yet.update(name for name in ("precision", "decode") if now[name] == "auto")
     names = now.keys() & without_paths(stored).keys() - unknown_yet
     return all(now[name] == stored[name] for name in names)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from raft_fast.commands import demo
 from raft_fast.commands.inputs import Inputs, read_inputs
-from raft_fast.commands.settings import resolve, with_actual_precision, with_actual_rate
+from raft_fast.commands.settings import resolve, with_actual_precision, with_run_defaults
 from raft_fast.config import TrainConfig
 from raft_fast.engine.launcher import ending_with_other_ranks, is_first_rank
 from raft_fast.evaluation.calibration import fitted_temperature
@@ -196,7 +196,8 @@ def train(
         ranks.on_first(lambda: stack.enter_context(files.locked(folder.path)))
         ranks.on_first(lambda: folder.check_free(config))
         config = ranks.on_first(lambda: with_actual_precision(config))
-        config = ranks.on_first(lambda: with_actual_rate(config, inputs.encoder.family.size("hidden_size", 4096)))
+        resumed = ranks.on_first(lambda: folder.resumed(config, inputs.training, inputs.held_out))
+        config = with_run_defaults(config, inputs.encoder.family.size("hidden_size", 4096), resumed)
         logger.info("learning rate: %g", config.lr)
         identity = ranks.on_first(lambda: run_identity(config, inputs.training, inputs.held_out))
         step = ranks.on_first(lambda: folder.step_to_resume(config, identity))

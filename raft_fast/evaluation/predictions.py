@@ -142,6 +142,8 @@ class Predictor:
             text = ranking.top[0]
             if self._form == "letters" and row.choices:
                 ranking = replace(ranking, top=[row.choices[ascii_uppercase.index(letter)] for letter in ranking.top])
+                if text in row.choices:  # such as the blood group A, which the letter would be taken for
+                    text = ranking.top[0]
             replies.append(RowReply(text, ranking.n_tokens, decode="ranked", ranking=ranking))
         return replies
 

@@ -77,8 +77,9 @@ def check_rankable(config: GenerationConfig, rows: Sequence[Example]) -> None:
 
 
 def temperature_for(row: Example, task: Task) -> float | None:
-    """Returns the task's temperature, unless the row has other classes than those that it was fitted on."""
-    if task.classes and set(row.choices or row.classes) != set(task.classes):
+    """Returns the task's temperature, unless the row has another question, or other choices or classes."""
+    is_asked_alike = row.question.endswith(task.question or "") and row.choices == task.choices
+    if task.classes and not (is_asked_alike and set(row.choices or row.classes) == set(task.classes)):
         return None
     return task.temperature
 

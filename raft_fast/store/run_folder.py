@@ -142,7 +142,7 @@ class RunFolder:
         stored = upgraded(self._stored_identity(), config.model, config.adapter)
         if stored.get("data") == identity["data"]:
             stored["unpaired"] = identity["unpaired"]  # it only chooses the rows
-        stored.setdefault("decode", identity["decode"])  # earlier releases had no such setting
+        stored.setdefault("decode", "free" if config.eval_every else config.decode)  # earlier releases stored none
         changes = fingerprints.changes(stored, identity)
         if not changes:
             return
@@ -154,20 +154,19 @@ class RunFolder:
             message += f"\nTo train on from its weights in a new run: {shlex.join(command)}"
         raise UserError(message)
 
-    def resumes(self, config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> bool:
-        """Returns whether the folder holds this run, unfinished and with a checkpoint."""
+    def resumed(self, config: TrainConfig, training: Sequence[Example], held_out: Sequence[Example]) -> Fingerprint:
+        """Returns the stored identity if the folder holds this run, unfinished and with a checkpoint; or else {}."""
         if not self.is_unfinished or not self._checkpoint_steps():
-            return False
+            return {}
         identity = run_identity(config.in_steps(len(training)), training, held_out)
-        if config.precision == "auto":  # which keeps the run's own
-            del identity["precision"]
-        if config.lr is None:  # so does this
-            del identity["lr"]
+        for name in ("precision", "lr", "decode"):
+            if identity[name] in ("auto", None):  # which may keep the run's own
+                del identity[name]
         try:
             self._check_is_same_run(config, identity)
         except UserError:
-            return False
-        return True
+            return {}
+        return self._stored_identity()
 
     def step_to_resume(self, config: TrainConfig, identity: Fingerprint) -> int:
         """Returns the step of this run's newest intact checkpoint, or 0 for a new start."""

@@ -10,6 +10,10 @@ from PIL import Image
 import raft_fast
 from raft_fast import UserError
 from raft_fast.batch.task import Task
+from raft_fast.store.files import json_file
+from raft_fast.store.migration import stored_precision
+from raft_fast.store.run_folder import OUTPUTS
+from raft_fast.training import loop
 from reference import tiny
 from tests.launching import read_lines
 
@@ -68,7 +72,8 @@ def test_a_table_has_each_text_and_leaves_out_what_is_unsure(run, tmp_path):
 
 def test_a_confidence_needs_a_temperature_for_these_classes(run, tmp_path):
     unfitted = with_task(run, tmp_path / "adapter", temperature=None)
-    for settings in {"adapter": unfitted}, {"adapter": run.saved, "classes": ["card", "loan"]}:
+    for changed in {"adapter": unfitted}, {"classes": ["card", "loan"]}, {"choices": CLASSES}, {"question": "Why?"}:
+        settings = {"adapter": run.saved} | changed
         [line] = raft_fast.predict(TEXTS[:1], **settings, **QUICK)
         assert line["top"] and line["confidence"] is None
         with pytest.raises(UserError, match=r"--min-confidence needs .*temperature"):
@@ -116,6 +121,40 @@ def test_letters_are_ranked_where_they_were_trained_and_open_rows_stay_free(tiny
     assert (other["decode"], other["top"]) == ("free", None)
     with pytest.raises(UserError, match="data:3: --decode ranked needs classes or choices"):
         raft_fast.predict(rows, adapter=adapter, decode="ranked")
+
+
+def test_a_ranked_letter_is_not_taken_for_a_choice_that_is_spelled_so(run, tmp_path):
+    adapter = with_task(run, tmp_path / "adapter", ranks="letters")
+    rows = [{"question": "Which blood group?", "choices": ["B", "A"], "answer": answer} for answer in "AB"]
+    raft_fast.evaluate(adapter=adapter, data=rows, answer_format="text", output=tmp_path / "eval", **QUICK)
+    for line in read_lines(tmp_path / "eval/predictions.jsonl"):
+        assert line["correct"] == (line["top"][0]["answer"] == line["answer"])
+
+
+def test_an_earlier_releases_run_keeps_its_rate_and_its_free_validation(tiny_model, tmp_path, ranks, monkeypatch):
+    take_step, steps = loop.take_step, []
+
+    def interrupted(engine, inputs, *rest):
+        steps.append(inputs.step)
+        if steps in ([1, 2], [1, 2, 2, 3]):
+            raise InterruptedError
+        return take_step(engine, inputs, *rest)
+
+    monkeypatch.setattr(loop, "take_step", interrupted)
+    settings = {"model": tiny_model("qwen2")[0], "data": labelled(3), "eval_data": labelled(2, 3), "output": tmp_path}
+    settings |= {"objective": "sft", "steps": 3, "batch_size": 1, "save_every": 1, "eval_every": 1} | QUICK
+    with pytest.raises(InterruptedError):
+        raft_fast.train(lr=1e-4, decode="free", precision=stored_precision("auto"), **settings)
+    record = json.loads((tmp_path / "unfinished.json").read_bytes())
+    record["settings"]["precision"] = "auto"
+    del record["settings"]["decode"]
+    OUTPUTS.commit({tmp_path / "unfinished.json": json_file(record)})
+    with pytest.raises(InterruptedError):
+        raft_fast.train(overwrite=True, **settings)
+    result = raft_fast.train(overwrite=True, **settings)
+    assert steps == [1, 2, 2, 3, 3]
+    assert max(line["lr"] for line in result.metrics) == 1e-4
+    assert {line["decode"] for line in result.validation_metrics} == {"free"}
 
 
 def test_another_tools_adapter_on_our_export_answers_freely(run, tiny_model, tmp_path):

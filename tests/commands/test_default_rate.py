@@ -2,11 +2,9 @@
 
 import pytest
 
-from raft_fast.commands.settings import default_rate, with_actual_rate
+from raft_fast.commands.settings import default_rate, with_run_defaults
 from raft_fast.commands.train import _warn_if_little_was_learnt
 from raft_fast.config import TrainConfig
-from raft_fast.store.files import json_file
-from raft_fast.store.run_folder import RunFolder
 
 
 def test_it_falls_with_the_width_and_is_the_papers_from_its_7b_on():
@@ -17,13 +15,13 @@ def test_it_falls_with_the_width_and_is_the_papers_from_its_7b_on():
 
 
 @pytest.mark.parametrize("settings", [{"adapter": "a"}, {"full_fine_tuning": True}, {"objective": "dpo"}, {"lr": 1e-4}])
-def test_all_other_training_keeps_the_papers(settings, tmp_path):
-    assert with_actual_rate(TrainConfig(output=tmp_path, **settings), 576).lr == 1e-4
+def test_all_other_training_keeps_the_papers(settings):
+    assert with_run_defaults(TrainConfig(**settings), 576, {}).lr == 1e-4
 
 
-def test_a_run_that_is_resumed_keeps_its_own(tmp_path):
-    RunFolder(tmp_path).unfinished.write_bytes(json_file({"settings": {"lr": 1e-4}}))
-    assert with_actual_rate(TrainConfig(output=tmp_path), 576).lr == 1e-4
+@pytest.mark.parametrize(("began_with", "rate"), [(1e-4, 1e-4), (0.5, default_rate(TrainConfig(), 576))])
+def test_a_run_keeps_the_earlier_default_but_no_rate_whose_flag_was_dropped(began_with, rate):
+    assert with_run_defaults(TrainConfig(), 576, {"lr": began_with}).lr == rate
 
 
 @pytest.mark.parametrize(

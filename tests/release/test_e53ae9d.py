@@ -25,6 +25,14 @@ def root(tmp_path, monkeypatch, ranks):
     return folder
 
 
+@pytest.fixture
+def journals(root, monkeypatch):
+    def as_where_it_was_written(value):  # the release's keys hold the model's path, which the copy has changed
+        return fingerprints.digest(json.loads(json.dumps(value).replace(str(root), WRITTEN_IN)))
+
+    monkeypatch.setattr(migration, "digest", as_where_it_was_written)
+
+
 def losses(folder):
     return [line["loss"] for line in read_lines(folder / "metrics.jsonl")]
 
@@ -66,13 +74,14 @@ def test_a_half_finished_comparison_resumes_in_float32_on_its_own_split(root, ru
         (PREDICT, "half-predicted.jsonl", "half-predicted.jsonl", "predictions.jsonl"),
     ],
 )
-def test_an_unfinished_evaluation_resumes_in_float32(root, run, monkeypatch, command, output, path, stored):
-    def as_where_it_was_written(value):  # the release's keys hold the model's path, which the copy has changed
-        return fingerprints.digest(json.loads(json.dumps(value).replace(str(root), WRITTEN_IN)))
-
-    monkeypatch.setattr(migration, "digest", as_where_it_was_written)
+def test_an_unfinished_evaluation_resumes_in_float32(root, run, journals, command, output, path, stored):
     assert "the replies to 2 of 4 rows" in run(f"{command} --output {output} --no-startup-check")
     assert_same_predictions(root / path, stored)
+
+
+def test_its_free_replies_are_not_taken_for_ranked_ones(root, run, journals):
+    run(f"{EVAL} --output half-evaluated --no-startup-check --decode ranked")
+    assert read(root / "half-evaluated/metrics.json")["decode"] == "ranked"
 
 
 def test_an_unfinished_evaluation_of_a_server_keeps_its_replies(root, run, monkeypatch):
