@@ -98,9 +98,14 @@ def predict(data: Any, **settings: Any) -> list[dict[str, Any]]:
         data = list(map(as_row, data))
     with _as_a_command(settings | {"data": data}, keeps_rows=False) as given:
         if "output" in given:
-            return run(resolve(PredictConfig, given))
-        with tempfile.TemporaryDirectory() as folder:
-            return predictions_for(resolve(PredictConfig, given | {"output": Path(folder, "predictions.jsonl")}))
+            lines = run(resolve(PredictConfig, given))
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                lines = predictions_for(resolve(PredictConfig, given | {"output": Path(folder, "predictions.jsonl")}))
+    if not is_path(data):  # the rows' file is gone
+        for line in lines:
+            line["source"] = line["source"].replace(str(given["data"]), "data")
+    return lines
 
 
 def sample(**settings: Any) -> dict[str, Any]:

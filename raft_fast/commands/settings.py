@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 Values = Mapping[str, Any]
 WithModel = TypeVar("WithModel", bound=ModelConfig)
 
-_RATES = {576: 3e-3, 2048: 1e-3, 3584: PAPER_LR}  # by hidden size, with a power law between each two
+_RATES = {960: 3e-3, 2048: 2e-3, 3584: PAPER_LR}  # by hidden size, with a power law between each two
 
 
 def resolve(

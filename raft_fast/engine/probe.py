@@ -167,8 +167,10 @@ class SharedRowsProbe:
         in_reply = self._movement(spec, prompt_length + 2)
         limit = self._tolerance.relative  # only an MoE's states move at all, by rounding
         if self._ranks.on_any(in_reply > limit):
-            remedy = "" if self._engine.dtype == torch.float32 else "; --precision float32 rules out rounding"
-            cause = f"it is not causal, so it sees the tokens that it should predict{remedy}"
+            has_experts = any("expert" in name for name, _ in self._model.named_parameters())
+            if has_experts and self._engine.dtype != torch.float32:  # rounding may have changed the routing
+                return "none", "a token's result depends on the tokens after it"
+            cause = "it is not causal, so it sees the tokens that it should predict"
             raise UserError(f"{self._model.family.name} is not supported: {cause}")
         if self._ranks.on_any(in_prompt > 3 * in_reply + limit / 10):
             return "pair", "it attends to its prompt in both directions"

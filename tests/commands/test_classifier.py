@@ -51,7 +51,8 @@ def test_only_the_validated_weights_get_a_temperature(run):
 def test_texts_get_one_of_the_classes_and_a_confidence_without_a_file(run, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     lines = raft_fast.predict(TEXTS, adapter=run.saved, **QUICK)
-    assert len(lines) == 3 and not list(tmp_path.rglob("*.jsonl"))
+    assert [line["source"] for line in lines] == ["data:1", "data:2", "data:3"]
+    assert not list(tmp_path.rglob("*.jsonl"))
     for line in lines:
         assert sorted(entry["answer"] for entry in line["top"]) == CLASSES
         assert sum(entry["probability"] for entry in line["top"]) == pytest.approx(1)
