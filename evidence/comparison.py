@@ -28,4 +28,5 @@ class Comparison:
             figures = {name: step[name] for name in ("sft_loss", "reasoning_loss", "rda")}
             last_steps.setdefault(path.parents[1].name, []).append(figures)
         results = json.loads((folder / "compare/comparison.json").read_text())["results"]
+        del results["trained"]  # a local path
         return {"comparison": results, "last_steps": last_steps}
