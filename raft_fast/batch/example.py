@@ -67,6 +67,11 @@ class Example:
         return (self.answer, *self.other_answers)
 
     @property
+    def candidates(self) -> tuple[str, ...]:
+        """All the answers that it can have: its choices, or else its classes. Empty if its answer is open."""
+        return self.choices or self.classes
+
+    @property
     def without_filled_traces(self) -> "Example":
         positives = tuple(trace for trace in self.positives if trace not in self.filled_traces)
         negatives = tuple(trace for trace in self.negatives if trace not in self.filled_traces)

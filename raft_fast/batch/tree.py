@@ -201,6 +201,30 @@ def _with_replies(sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
     return [sequence for sequence in sequences if len(sequence.reply)]
 
 
+def batch_of_segments(
+    tokens: Sequence[np.ndarray], positions: Sequence[np.ndarray], paths: Sequence[np.ndarray]
+) -> PackedBatch:
+    """Takes each segment's own tokens and positions, and its whole path. The batch has no images or targets yet."""
+    query_lengths = tuple(map(len, tokens))
+    key_lengths = tuple(map(len, paths))
+    no_rows = torch.zeros(0, dtype=torch.int64)
+    return PackedBatch(
+        tokens=_joined(tokens),
+        positions=_joined(positions),
+        key_rows=_joined(paths),
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        cu_query_lengths=_offsets(query_lengths),
+        cu_key_lengths=_offsets(key_lengths),
+        images=(),
+        image_rows=no_rows,
+        feature_rows=no_rows,
+        predictor_rows=no_rows,
+        targets=no_rows,
+        cu_seqlens=_offsets([]),
+    )
+
+
 def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
     """Returns the sequences as one batch, whose targets are their replies in the order given."""
     runnable = _with_replies(sequences) or [IDLE]
@@ -220,8 +244,6 @@ def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
         key_rows.append(path)
         if branch.sequence.inputs is not None:
             unpacked_sequences.append(branch.sequence)
-    query_lengths = tuple(map(len, tokens))
-    key_lengths = tuple(map(len, key_rows))
     packed_identities = _joined(identities)
     is_placeholder = packed_identities < 0
 
@@ -231,14 +253,8 @@ def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
         predictor_rows.append(paths[index][sequence.prompt_length - 1 :])  # a token is predicted by the one before it
         targets.append(sequence.reply)
 
-    return PackedBatch(
-        tokens=_joined(tokens),
-        positions=_joined(positions),
-        key_rows=_joined(key_rows),
-        query_lengths=query_lengths,
-        key_lengths=key_lengths,
-        cu_query_lengths=_offsets(query_lengths),
-        cu_key_lengths=_offsets(key_lengths),
+    return replace(
+        batch_of_segments(tokens, positions, key_rows),
         images=images,
         image_rows=is_placeholder.nonzero()[:, 0],
         feature_rows=-1 - packed_identities[is_placeholder],
@@ -246,24 +262,6 @@ def pack(sequences: Sequence[TokenSequence], sharing: Sharing) -> PackedBatch:
         targets=_joined(targets),
         cu_seqlens=_offsets(len(sequence.reply) for sequence in sequences),
         segments=tuple(unpacked_sequences),
-    )
-
-
-def continuation(
-    tokens: Sequence[np.ndarray], positions: Sequence[np.ndarray], paths: Sequence[np.ndarray]
-) -> PackedBatch:
-    """Returns a batch of text segments whose `paths` start among `KeptKeys`. It has no targets yet."""
-    query_lengths = tuple(map(len, tokens))
-    key_lengths = tuple(map(len, paths))
-    return replace(
-        pack([], "none"),
-        tokens=_joined(tokens),
-        positions=_joined(positions),
-        key_rows=_joined(paths),
-        query_lengths=query_lengths,
-        key_lengths=key_lengths,
-        cu_query_lengths=_offsets(query_lengths),
-        cu_key_lengths=_offsets(key_lengths),
     )
 
 

@@ -57,10 +57,10 @@ def _end_alike(rows: Sequence[Example]) -> bool:
 
 def _answer_form(rows: Sequence[Example]) -> str | None:
     """Returns how the rows that have classes or choices all give theirs: as "names" or as "letters". Else None."""
-    closed = [row for row in rows if row.choices or row.classes]
+    closed = [row for row in rows if row.candidates]
     if not closed:
         return None
-    if all(row.answer in (row.choices or row.classes) for row in closed):
+    if all(row.answer in row.candidates for row in closed):
         return "names"
     if all(row.answer in set(ascii_uppercase[: len(row.choices)]) for row in closed):
         return "letters"

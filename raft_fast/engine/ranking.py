@@ -10,7 +10,7 @@ import torch
 
 from raft_fast.batch.balance import micro_batches, prefix_order, size_of
 from raft_fast.batch.tokenize import TokenSequence
-from raft_fast.batch.tree import KeptKeys, PackedBatch, continuation, pack
+from raft_fast.batch.tree import KeptKeys, PackedBatch, batch_of_segments, pack
 from raft_fast.batch.trie import Node, Ranking, Search, Tokens
 from raft_fast.engine.engine import Engine, free_bytes_beside
 from raft_fast.engine.memory.plan import explaining_out_of_memory
@@ -40,6 +40,11 @@ class _Opening(NamedTuple):
         return self.node.stem[len(self.node.prefix) :]
 
     @property
+    def n_new_tokens(self) -> int:
+        """The prefix's last token is run too."""
+        return len(self.chain) + 1
+
+    @property
     def targets(self) -> list[int]:
         return [*self.chain, *(child.prefix[-1] for child in self.node.children)]
 
@@ -56,11 +61,8 @@ class _GrowingTree:
 
     def has_room(self, openings: Sequence[_Opening]) -> bool:
         """Whether the tree can take these nodes. Once it could not, it lacks their rows, and takes no more."""
-        self._room -= sum(map(self._n_new_tokens, openings))
+        self._room -= sum(opening.n_new_tokens for opening in openings)
         return self._room >= 0
-
-    def _n_new_tokens(self, opening: _Opening) -> int:
-        return len(opening.chain) + 1
 
     def _parts(self, openings: Sequence[_Opening]) -> Iterator[Sequence[_Opening]]:
         """Splits a round into passes that fit the memory plan."""
@@ -70,7 +72,7 @@ class _GrowingTree:
         for index, opening in enumerate(openings):
             n_keys = len(self._prompts[opening.number].tokens) + len(opening.node.stem)
             n_targets = len(opening.node.children)
-            cost = max(self._n_new_tokens(opening), n_keys / _KEYS_A_TOKEN, n_targets / _TARGETS_A_TOKEN)
+            cost = max(opening.n_new_tokens, n_keys / _KEYS_A_TOKEN, n_targets / _TARGETS_A_TOKEN)
             if total + cost > budget and index > start:
                 yield openings[start:index]
                 start = index
@@ -110,7 +112,7 @@ class _GrowingTree:
             positions.append(self._prompts[number].positions[..., -1:] + depths)
             paths.append(np.concatenate([self._paths[number, node], np.arange(end, end + len(depths))]))
             end += len(depths)
-        return continuation(tokens, positions, paths), paths
+        return batch_of_segments(tokens, positions, paths), paths
 
     def _run(
         self, openings: Sequence[_Opening], packed: tuple[PackedBatch, list[np.ndarray]]
@@ -119,7 +121,7 @@ class _GrowingTree:
         predictors = []
         targets = []
         for opening, path in zip(openings, paths, strict=True):
-            rows = path[-self._n_new_tokens(opening) :] - self._kept.n_tokens
+            rows = path[-opening.n_new_tokens :] - self._kept.n_tokens
             predictors += [*rows[:-1], *[rows[-1]] * len(opening.node.children)]
             targets += opening.targets
             for child in opening.node.children:

@@ -147,7 +147,7 @@ def _must_learn_to_stop(config: TrainConfig, encoder: SequenceEncoder, rows: Seq
     """Whether the trained model will write free replies. Classes and choices are ranked instead."""
     if config.decode == "free" or OBJECTIVES[config.objective].imitates != "answer":
         return True
-    return not (encoder.task.ranks and all(row.choices or row.classes for row in rows))
+    return not (encoder.task.ranks and all(row.candidates for row in rows))
 
 
 def _load_sharded(

@@ -72,14 +72,14 @@ def ranked_form(config: GenerationConfig, task: Task | None, reasoning: bool) ->
 def check_rankable(config: GenerationConfig, rows: Sequence[Example]) -> None:
     """With --decode ranked, refuses a row whose answers are open."""
     for row in rows:
-        if config.decode == "ranked" and not (row.choices or row.classes):
+        if config.decode == "ranked" and not row.candidates:
             raise UserError(f"{row.source}: --decode ranked needs classes or choices; give --classes")
 
 
 def temperature_for(row: Example, task: Task) -> float | None:
     """Returns the task's temperature, unless the row has another question, or other choices or classes."""
     is_asked_alike = row.question.endswith(task.question or "") and row.choices == task.choices
-    if task.classes and not (is_asked_alike and set(row.choices or row.classes) == set(task.classes)):
+    if task.classes and not (is_asked_alike and set(row.candidates) == set(task.classes)):
         return None
     return task.temperature
 
@@ -90,7 +90,7 @@ def known_answers(row: Example, form: str | None) -> Sequence[str]:
         return ()
     if form == "letters" and row.choices:
         return tuple(ascii_uppercase[: len(row.choices)])
-    return row.choices or row.classes
+    return row.candidates
 
 
 def answer_limit(rows: Sequence[Example], length_of: Callable[[str], int]) -> int:
@@ -99,8 +99,8 @@ def answer_limit(rows: Sequence[Example], length_of: Callable[[str], int]) -> in
     for row in rows:
         if row.answer:
             expected.update(row.accepted_answers)
-        elif row.choices or row.classes:
-            expected.update(row.choices or row.classes)
+        elif row.candidates:
+            expected.update(row.candidates)
         else:
             return _OPEN_ANSWER_TOKENS
     return max(map(length_of, expected)) + _SPARE_ANSWER_TOKENS
@@ -144,12 +144,11 @@ def judged_predictions(rows: Sequence[Example], replies: Sequence[RowReply], mat
             prediction["prediction"] = judgement.answer or reply.text
             prediction["correct"] = judgement.verdict == "right"
             prediction["unreadable"] = judgement.verdict == "unreadable"
-            known = row.choices or row.classes
             if reply.top:
                 verdicts = [judge(entry["answer"], row, matcher).verdict for entry in reply.top]
                 prediction["in_top"] = "right" in verdicts
-            elif known:
-                prediction["outside_classes"] = answer_of(reply.text, row) not in known
+            elif row.candidates:
+                prediction["outside_classes"] = answer_of(reply.text, row) not in row.candidates
             if classes:
                 prediction |= _class_fields(row, reply.text, judgement, classes)
         predictions.append(prediction | reply.scores)

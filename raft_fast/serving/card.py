@@ -149,7 +149,7 @@ def _task_section(saved: SavedModel, task: Task, reasoning: bool, has_image: boo
         parts.append("Other training rows had a question of their own, and were asked that without these choices.")
     if task.rows == "unknown":
         parts.append("No one question and list of choices is known for all its training rows.")
-    if not (row.choices or row.classes):
+    if not row.candidates:
         parts.append("Any choices follow the question, each on a line of its own: `A. first`, `B. second`.")
     parts.append("It reasons, and then answers." if reasoning else "It replies with the answer alone.")
     if task.classes:

@@ -59,7 +59,7 @@ def _with_held_out(given: Splits, config: CompareConfig) -> Splits:
 
     Validation rows that would only calibrate the confidence are held out if the rows can spare them.
     """
-    if any(row.choices or row.classes for row in given.train):
+    if any(row.candidates for row in given.train):
         with suppress(UserError):
             return _split(given, config, validates=True)
     return _split(given, config, config.needs_validation)
